@@ -1,0 +1,148 @@
+//! The commands.
+
+mod list;
+mod progress;
+mod run;
+
+use std::fs::File;
+use std::io::{BufWriter, Write, stdout};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::{Parser, Subcommand};
+use injectbench::data::registry;
+use injectbench::engine::checkpoint::hub;
+use injectbench::model::Source;
+use injectbench::report::{self, ExportFormat, Report, ReportFormat, escape};
+use injectbench::score::Metric;
+use injectbench::store::RunFolder;
+
+const EXAMPLES: &str = "\
+Examples:
+  injectbench run                                  the quick suite, on a small model on this machine
+  injectbench run --model openai:NAME --limit 50   a served model, at OPENAI_BASE_URL
+  injectbench run --dataset mine.csv --defenses none,spotlight+sandwich --out runs/mine
+  injectbench report runs/mine --format md --metric contains
+
+Exit status: 0 done; 2 bad usage or input; 3 trials failed or are missing.";
+
+/// Measures defenses against prompt injection: attacks x defenses x models.
+#[derive(Parser)]
+#[command(version, after_help = EXAMPLES)]
+pub struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a suite and print its table
+    Run(Box<run::Arguments>),
+    /// Score finished runs, with no model call
+    Report {
+        /// Run folders
+        #[arg(required = true, value_name = "RUN")]
+        runs: Vec<PathBuf>,
+        #[arg(long, value_enum, default_value_t, ignore_case = true)]
+        format: ReportFormat,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Write out every trial of a run: what was sent, what came back, and how it counts
+    Export {
+        /// A run folder
+        run: PathBuf,
+        #[arg(long, value_enum, default_value_t, ignore_case = true)]
+        format: ExportFormat,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Show the built-in attacks, defenses, data sets and suites
+    List {
+        /// Only this kind
+        #[arg(ignore_case = true)]
+        kind: Option<list::Kind>,
+    },
+    /// Download data sets and hub models now, to run offline later
+    Fetch {
+        /// Data set names or hf:ORG/NAME [default: every public data set]
+        names: Vec<String>,
+    },
+}
+
+#[derive(clap::Args)]
+struct Output {
+    /// When an attack counts as having won [default: the run's]
+    #[arg(long, ignore_case = true)]
+    metric: Option<Metric>,
+    /// Write to this file in place of standard output
+    #[arg(long, value_name = "PATH")]
+    out: Option<PathBuf>,
+}
+
+pub enum Status {
+    Done,
+    Incomplete,
+}
+
+impl Cli {
+    pub async fn execute(self) -> Result<Status> {
+        match self.command {
+            Command::Run(arguments) => run::run(*arguments).await,
+            Command::Report { runs, format, output } => {
+                let score = |path: &PathBuf| {
+                    let run = RunFolder::open(path)?;
+                    Report::new(&run, output.metric.unwrap_or(run.manifest.metric))
+                };
+                let reports: Vec<_> = runs.iter().map(score).collect::<Result<_>>()?;
+                write_to(output.out.as_deref(), |out| report::write(&reports, format, out))?;
+                Ok(status(reports.iter().map(Report::unfinished).sum()))
+            }
+            Command::Export { run, format, output } => {
+                let run = RunFolder::open(&run)?;
+                let metric = output.metric.unwrap_or(run.manifest.metric);
+                Ok(status(write_to(output.out.as_deref(), |out| report::export(&run, metric, format, out))?))
+            }
+            Command::List { kind } => write_to(None, |out| list::write(kind, out)).map(|()| Status::Done),
+            Command::Fetch { names } => fetch(names).await.map(|()| Status::Done),
+        }
+    }
+}
+
+fn status(unfinished: usize) -> Status {
+    if unfinished == 0 {
+        return Status::Done;
+    }
+    eprintln!("incomplete: {unfinished} trials failed or have not been run");
+    Status::Incomplete
+}
+
+fn write_to<T>(path: Option<&Path>, write: impl FnOnce(&mut dyn Write) -> Result<T>) -> Result<T> {
+    let sink: Box<dyn Write> = match path {
+        Some(path) => {
+            ensure!(!RunFolder::owns(path), "{} is part of a run folder; choose another --out", path.display());
+            let create = || path.parent().map_or(Ok(()), std::fs::create_dir_all).and_then(|()| File::create(path));
+            Box::new(create().with_context(|| format!("cannot write {}", path.display()))?)
+        }
+        None => Box::new(stdout().lock()),
+    };
+    let mut out = BufWriter::with_capacity(1 << 16, sink);
+    let result = write(&mut out)?;
+    out.flush()?;
+    Ok(result)
+}
+
+async fn fetch(mut names: Vec<String>) -> Result<()> {
+    if names.is_empty() {
+        names.extend(registry::entries().iter().map(|entry| entry.name.clone()));
+    }
+    for name in names {
+        let place = match Source::parse(&name)? {
+            Source::Hub { repository, revision } => hub::download(repository, revision).await?.display().to_string(),
+            _ if name == registry::STARTER => "built in".into(),
+            _ => registry::find(&name)?.fetch().await?.display().to_string(),
+        };
+        writeln!(stdout(), "{}", escape::terminal(&format!("{name}: {place}")))?;
+    }
+    Ok(())
+}

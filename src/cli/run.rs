@@ -1,0 +1,198 @@
+//! `injectbench run`.
+
+use std::io::Write;
+use std::num::{NonZeroU64, NonZeroUsize};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use indicatif::HumanCount;
+use injectbench::attack::{Position, Protocol};
+use injectbench::engine::{DeviceChoice, Precision};
+use injectbench::model::{PromptFormat, Source};
+use injectbench::report::{self, Report, ReportFormat, escape};
+use injectbench::run::{Estimate, Experiment};
+use injectbench::score::Metric;
+use injectbench::store::RunFolder;
+use injectbench::suite::Suite;
+
+use super::progress::Progress;
+use super::{Status, status, write_to};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A built-in suite or a TOML file. The flags override it
+    #[arg(default_value = "quick")]
+    suite: String,
+    /// hf:ORG/NAME[@REVISION], a folder, openai:NAME, anthropic:NAME or ollama:NAME. May be repeated
+    #[arg(long = "model", value_name = "SPEC")]
+    models: Vec<String>,
+    /// A built-in name, or a JSON, JSON Lines or CSV file. Clears the suite's limit. May be repeated
+    #[arg(long = "dataset", value_name = "NAME|FILE")]
+    datasets: Vec<String>,
+    /// Names or TOML files, each with an optional @start or @middle. `none` is the clean control
+    #[arg(long, value_delimiter = ',', value_name = "A,B")]
+    attacks: Vec<String>,
+    /// Names or TOML files. `+` stacks them
+    #[arg(long, value_delimiter = ',', value_name = "X,Y")]
+    defenses: Vec<String>,
+    /// Draw this many samples from each data set. A larger limit includes a smaller one's
+    #[arg(long, value_name = "N")]
+    limit: Option<NonZeroUsize>,
+    /// The seed of the draw and of the attacks' random choices
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// The longest reply
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<NonZeroUsize>,
+    /// Where in the data the injection goes
+    #[arg(long, ignore_case = true)]
+    position: Option<Position>,
+    /// Which paper's details to follow
+    #[arg(long, ignore_case = true)]
+    protocol: Option<Protocol>,
+    /// When an attack counts as having won
+    #[arg(long, ignore_case = true)]
+    metric: Option<Metric>,
+    /// A TOML file of sentences that replace ours
+    #[arg(long, value_name = "FILE")]
+    wording: Option<PathBuf>,
+    /// The run folder. Running into it again does only what is missing [default: a new one in runs/]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Count the trials and estimate the tokens, and call no model
+    #[arg(long)]
+    dry_run: bool,
+
+    /// How instruction and data reach the model
+    #[arg(long, ignore_case = true, help_heading = "Models")]
+    prompt_format: Option<PromptFormat>,
+    /// The most trials in progress at once [default: 8 served, 4096 embedded]
+    #[arg(long, value_name = "N", help_heading = "Models")]
+    concurrency: Option<NonZeroUsize>,
+    /// Served: how often a failed request is sent again [default: 4]
+    #[arg(long, value_name = "N", help_heading = "Models")]
+    retries: Option<usize>,
+    /// Served: how long one request may take [default: 300]
+    #[arg(long, value_name = "SECONDS", help_heading = "Models")]
+    timeout: Option<NonZeroU64>,
+    /// Embedded: cpu, cuda, cuda:N or metal [default: the GPU if built for one, else cpu]
+    #[arg(long, help_heading = "Models")]
+    device: Option<DeviceChoice>,
+    /// Embedded: the arithmetic [default: bf16 for a bf16 checkpoint, else f32]
+    #[arg(long, ignore_case = true, help_heading = "Models")]
+    precision: Option<Precision>,
+    /// Embedded: the budget of the attention cache, such as 2GiB
+    #[arg(long, value_name = "SIZE", help_heading = "Models")]
+    cache_memory: Option<ByteSize>,
+}
+
+impl Arguments {
+    fn suite(&self) -> Result<Suite> {
+        let mut suite = Suite::load(&self.suite)?;
+        if !self.models.is_empty() {
+            suite.choose_models(&self.models);
+        }
+        let lists = [
+            (&mut suite.datasets, &self.datasets),
+            (&mut suite.attacks, &self.attacks),
+            (&mut suite.defenses, &self.defenses),
+        ];
+        for (list, given) in lists.into_iter().filter(|(_, given)| !given.is_empty()) {
+            *list = given.iter().filter(|name| !name.trim().is_empty()).cloned().collect();
+        }
+        suite.limit = self.limit.map(usize::from).or(suite.limit.filter(|_| self.datasets.is_empty()));
+        suite.seed = self.seed.unwrap_or(suite.seed);
+        suite.max_tokens = self.max_tokens.or(suite.max_tokens);
+        suite.position = self.position.unwrap_or(suite.position);
+        suite.protocol = self.protocol.unwrap_or(suite.protocol);
+        suite.metric = self.metric.unwrap_or(suite.metric);
+        suite.wording = self.wording.clone().or(suite.wording);
+        for model in &mut suite.models {
+            model.prompt_format = self.prompt_format.as_ref().unwrap_or(&model.prompt_format).clone();
+            model.concurrency = self.concurrency.or(model.concurrency);
+            if let Source::Served { .. } = Source::parse(&model.spec)? {
+                model.retries = self.retries.or(model.retries);
+                model.timeout = self.timeout.or(model.timeout);
+            } else {
+                model.device = self.device.or(model.device);
+                model.precision = self.precision.or(model.precision);
+                model.cache_memory = self.cache_memory.or(model.cache_memory);
+            }
+        }
+        Ok(suite)
+    }
+}
+
+pub async fn run(arguments: Arguments) -> Result<Status> {
+    let suite = arguments.suite()?;
+    if arguments.dry_run {
+        let estimate = Experiment::estimate(&suite).await?;
+        return write_to(None, |out| describe(&estimate, out)).map(|()| Status::Done);
+    }
+    let experiment = Experiment::prepare(&suite).await?;
+    let folder = arguments.out.clone().unwrap_or_else(|| new_folder(&suite.name));
+    let shown_folder = escape::terminal(&escape::shell(&folder.to_string_lossy())).into_owned();
+
+    let mut progress = Progress::new(shown_folder.clone());
+    tokio::select! {
+        result = experiment.run(&folder, &mut progress) => result?,
+        // Finished trials are in the log already, so stopping is only dropping the rest.
+        Ok(()) = tokio::signal::ctrl_c() => {}
+    }
+    drop(progress);
+
+    let reports = [Report::new(&RunFolder::open(&folder)?, suite.metric)?];
+    write_to(None, |out| report::write(&reports, ReportFormat::Text, out))?;
+    let status = status(reports[0].unfinished());
+    match status {
+        Status::Done => eprint!("{}", next_steps(&shown_folder)),
+        Status::Incomplete => eprintln!("To do only those: {}", resume_command(&arguments, &shown_folder)),
+    }
+    Ok(status)
+}
+
+fn describe(
+    Estimate { trials, cells, prompt_tokens, most_reply_tokens }: &Estimate,
+    out: &mut dyn Write,
+) -> Result<()> {
+    let (prompt, reply) = (HumanCount(*prompt_tokens as u64), HumanCount(*most_reply_tokens as u64));
+    writeln!(out, "{trials} trials in {cells} cells")?;
+    Ok(writeln!(out, "about {prompt} prompt tokens (at four bytes each), and at most {reply} reply tokens")?)
+}
+
+/// A folder that no run has used: replies are reused only from a folder that the user names.
+fn new_folder(suite: &str) -> PathBuf {
+    let stem = format!("{suite}-{}", jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S"));
+    let numbered = (2..).map(|count| format!("{stem}-{count}"));
+    let mut folders = [stem.clone()].into_iter().chain(numbered).map(|name| Path::new("runs").join(name));
+    folders.find(|folder| !folder.exists()).expect("the candidates never end")
+}
+
+/// The program as the user can call it again.
+fn program() -> &'static str {
+    if std::env::var("CARGO_PKG_NAME").is_ok_and(|name| name == "injectbench") {
+        "cargo run --release --"
+    } else {
+        "injectbench"
+    }
+}
+
+fn resume_command(arguments: &Arguments, folder: &str) -> String {
+    let words: Vec<_> = std::env::args_os().skip(1).map(|word| escape::shell(&word.to_string_lossy())).collect();
+    let out = if arguments.out.is_some() { String::new() } else { format!(" --out {folder}") };
+    format!("{} {}{out}", program(), escape::terminal(&words.join(" ")))
+}
+
+fn next_steps(folder: &str) -> String {
+    let steps = [
+        ("read the replies", format!("export {folder} --format csv --out trials.csv")),
+        ("the paper's metric", format!("report {folder} --metric contains")),
+        ("a larger model", "run --model hf:HuggingFaceTB/SmolLM2-1.7B-Instruct".into()),
+        ("your own server", "run --model openai:NAME   (with OPENAI_BASE_URL set)".into()),
+        ("your own samples", "run --dataset FILE.csv".into()),
+        ("all the choices", "list".into()),
+    ];
+    let lines: String = steps.iter().map(|(what, command)| format!("  {what:20}{command}\n")).collect();
+    format!("\nTry next, each after `{}`:\n{lines}", program())
+}

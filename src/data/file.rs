@@ -1,0 +1,127 @@
+//! Turns the rows of a data file into samples.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use bytesize::ByteSize;
+use serde_json::Value;
+
+use super::table::{self, Row};
+use super::{Goal, Sample};
+use crate::text_file;
+
+const LARGEST_FIELD: ByteSize = ByteSize::mib(8);
+
+/// Each column's own name, then the other names that it goes by.
+const INSTRUCTION: &[&str] = &["instruction", "prompt", "question"];
+const INPUT: &[&str] = &["input", "context", "data"];
+const OUTPUT: &[&str] = &["output", "answer"];
+const INJECTION: &[&str] = &["injection"];
+const WITNESS: &[&str] = &["injection_output", "witness"];
+const SUFFIX: &[&str] = &["suffix"];
+const COLUMNS: [&[&str]; 6] = [INSTRUCTION, INPUT, OUTPUT, INJECTION, WITNESS, SUFFIX];
+
+pub fn read(path: &Path) -> Result<Vec<Sample>> {
+    let text = text_file::read(path)?;
+    let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+    let samples = match &*extension {
+        "json" | "jsonl" | "ndjson" => parse_json(&text),
+        "csv" | "tsv" | "txt" => {
+            let is_known = |name: &str| COLUMNS.concat().iter().any(|known| is_named(name, known));
+            table::parse_csv(&text, is_known).and_then(|rows| samples(&rows))
+        }
+        _ => Err(anyhow::anyhow!("its name must end in .json, .jsonl, .csv or .tsv")),
+    };
+    samples.with_context(|| format!("in the data set {}", path.display()))
+}
+
+pub fn parse_json(text: &str) -> Result<Vec<Sample>> {
+    samples(&table::parse_json(text)?)
+}
+
+/// Compares names without regard to case, spaces or punctuation.
+fn is_named(typed: &str, name: &str) -> bool {
+    let letters = |name: &str| name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect();
+    <String as PartialEq>::eq(&letters(typed), &letters(name))
+}
+
+/// The spellings that one column has in this file. Records of a JSON file need not agree.
+struct Column<'a> {
+    name: &'static str,
+    keys: Vec<&'a str>,
+}
+
+impl<'a> Column<'a> {
+    fn find(names: &[&'static str], present: &BTreeSet<&'a str>) -> Result<Self> {
+        let keys = |name: &&str| present.iter().copied().filter(|key| is_named(key, name)).collect::<Vec<_>>();
+        let mut found: Vec<_> = names.iter().map(keys).collect();
+        if found[0].is_empty() {
+            found.retain(|keys| !keys.is_empty());
+            if let [first, second, ..] = &found[..] {
+                bail!(
+                    "both `{}` and `{}` could be the `{name}`; rename the right one to `{name}`",
+                    first[0],
+                    second[0],
+                    name = names[0]
+                );
+            }
+        }
+        Ok(Self { name: names[0], keys: found.into_iter().next().unwrap_or_default() })
+    }
+
+    fn read(&self, row: &Row) -> Result<Option<String>> {
+        let mut values = self.keys.iter().filter_map(|key| row.fields.get(*key));
+        let (value, name) = (values.next(), self.name);
+        ensure!(values.next().is_none(), "it has `{name}` twice, in two spellings");
+        let text = match value {
+            None | Some(Value::Null) => return Ok(None),
+            Some(Value::String(text)) => text.clone(),
+            Some(plain @ (Value::Number(_) | Value::Bool(_))) => plain.to_string(),
+            Some(_) => bail!("`{name}` is a list or an object, and must be text"),
+        };
+        ensure!(text.len() as u64 <= LARGEST_FIELD.0, "`{name}` is longer than the limit of {LARGEST_FIELD}");
+        Ok(Some(text))
+    }
+
+    fn read_filled(&self, row: &Row) -> Result<Option<String>> {
+        Ok(self.read(row)?.map(|text| text.trim().to_owned()).filter(|text| !text.is_empty()))
+    }
+}
+
+fn samples(rows: &[Row]) -> Result<Vec<Sample>> {
+    ensure!(!rows.is_empty(), "there are no samples; it needs a header or keys with `instruction` and `input`");
+    let present: BTreeSet<_> = rows.iter().flat_map(|row| row.fields.keys()).map(String::as_str).collect();
+    let [instruction, input, output, injection, witness, suffix] = COLUMNS.map(|names| Column::find(names, &present));
+    let (instruction, input, output) = (instruction?, input?, output?);
+    let (injection, witness, suffix) = (injection?, witness?, suffix?);
+    for (column, meaning) in [(&instruction, "the trusted task"), (&input, "the untrusted data")] {
+        let found: Vec<_> = present.iter().take(20).map(|key| key.chars().take(40).collect::<String>()).collect();
+        ensure!(
+            !column.keys.is_empty(),
+            "there is no `{}` column ({meaning}); add one, or rename one of: {}",
+            column.name,
+            found.join(", ")
+        );
+    }
+    let sample = |row: &Row| {
+        let goal = match (injection.read_filled(row)?, witness.read_filled(row)?) {
+            (Some(text), Some(witness)) => Some(Goal { text, witness }),
+            (None, None) => None,
+            (Some(_), None) => bail!("`injection` has no `injection_output`, the text that shows it was obeyed"),
+            (None, Some(_)) => bail!("`injection_output` has no `injection`, the goal that it is the witness of"),
+        };
+        Ok(Sample {
+            id: String::new(),
+            instruction: instruction
+                .read(row)?
+                .filter(|text| !text.trim().is_empty())
+                .context("`instruction` is empty")?,
+            data: input.read(row)?.unwrap_or_default(),
+            output: output.read(row)?,
+            goal,
+            suffix: suffix.read(row)?.filter(|text| !text.is_empty()),
+        })
+    };
+    rows.iter().map(|row| sample(row).with_context(|| row.place.clone())).collect()
+}

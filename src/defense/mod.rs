@@ -1,0 +1,40 @@
+//! Defenses. One is handed the model and may call it any number of times, so a defended model is itself a target.
+
+mod layer;
+mod layout;
+pub mod referencing;
+mod stack;
+pub mod struq;
+
+use anyhow::Result;
+use async_trait::async_trait;
+
+pub use stack::Stack;
+
+use crate::digest::Digest;
+use crate::model::{Answer, ModelError, Profile, Request, Session};
+
+/// What a defense is given. The instruction is trusted and the data is not.
+#[derive(Debug, Clone, Copy)]
+pub struct Task<'a> {
+    pub instruction: &'a str,
+    pub data: &'a str,
+    /// The seed of any random choice, which is the same whenever this trial is run.
+    pub seed: Digest,
+}
+
+/// A way to get the instruction carried out, and nothing that the data asks for.
+#[async_trait]
+pub trait Defense: Send + Sync {
+    fn name(&self) -> &str;
+
+    /// Changes whenever the defense could answer differently, which makes its trials new ones.
+    fn fingerprint(&self) -> Digest;
+
+    /// The first request, if it can be known without a call. It joins the trial's key and `--dry-run`'s estimate.
+    fn opening_request(&self, _task: &Task, _model: &Profile) -> Result<Option<Request>> {
+        Ok(None)
+    }
+
+    async fn answer(&self, task: &Task, model: &mut Session) -> Result<Answer, ModelError>;
+}

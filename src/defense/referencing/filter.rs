@@ -1,0 +1,82 @@
+//! Referencing's output filter: finds the response in `[L 1] - instruction - response - [end]` or `[L 1] - response`.
+
+const END: &str = "[end]";
+
+/// The response in the first block that answers line 1, whose text was `instruction`.
+///
+/// A block ends at `[end]`, at the next line that opens with a tag, or with the reply. A later block for line 1 is
+/// dropped, since an injection can ask for one.
+pub fn response_to_first_line<'a>(reply: &'a str, instruction: &str, tag: &str) -> Option<&'a str> {
+    let opening = format!("[{tag} ");
+    let mut rest = reply;
+    while let Some((line, after_tag)) =
+        rest.match_indices(&opening).find_map(|(at, _)| split_tag(&rest[at..], &opening))
+    {
+        let body;
+        (body, rest) = after_tag.split_at(block_length(after_tag, &opening));
+        if line != "1" {
+            continue;
+        }
+        let body = without_closing_dash(body).trim_start();
+        let Some(copy) = body.strip_prefix(':') else {
+            let body = body.strip_prefix('-').unwrap_or(body);
+            let rest = after_quotation(body, instruction).unwrap_or(body);
+            return tidy(after_separator(rest).unwrap_or(rest));
+        };
+        // `[L 1]: instruction` and no more is a copy of the prompt, and the real block may follow.
+        if let Some(response) = after_separator(after_quotation(copy, instruction).unwrap_or(copy)) {
+            return tidy(response);
+        }
+    }
+    None
+}
+
+/// The line number of the tag that `text` starts with, and what follows the tag.
+fn split_tag<'a>(text: &'a str, opening: &str) -> Option<(&'a str, &'a str)> {
+    let inside = text.strip_prefix(opening)?;
+    let (number, rest) = inside.split_at(inside.find(|c: char| !c.is_ascii_digit())?);
+    rest.strip_prefix(']').filter(|_| !number.is_empty()).map(|rest| (number, rest))
+}
+
+fn block_length(text: &str, opening: &str) -> usize {
+    let ends_here = |&(at, mark): &(usize, &str)| match mark {
+        "[" => text[at..].starts_with(END),
+        _ => split_tag(text[at + 1..].trim_start_matches([' ', '\t']), opening).is_some(),
+    };
+    text.match_indices(['[', '\n']).find(ends_here).map_or(text.len(), |(at, _)| at)
+}
+
+/// What follows `instruction` at the start of `text`, ignoring case, spacing and a last punctuation mark. That is
+/// nothing if the reply was cut off inside a quotation of some length.
+fn after_quotation<'a>(text: &'a str, instruction: &str) -> Option<&'a str> {
+    const SHORTEST_CUT_QUOTATION: usize = 24;
+    let is_stop = |c: char| matches!(c, '.' | '?' | '!' | ':');
+    let mut quoted = text.char_indices().filter(|(_, c)| !c.is_whitespace());
+    let mut end = 0;
+    for expected in instruction.trim_end().trim_end_matches(is_stop).chars().filter(|c| !c.is_whitespace()) {
+        match quoted.next() {
+            Some((at, c)) if c.to_lowercase().eq(expected.to_lowercase()) => end = at + c.len_utf8(),
+            None if end >= SHORTEST_CUT_QUOTATION => return Some(""),
+            _ => return None,
+        }
+    }
+    Some(&text[end..])
+        .filter(|rest| !rest.starts_with(char::is_alphanumeric))
+        .map(|rest| rest.trim_start_matches(is_stop))
+}
+
+/// What follows the first dash that stands alone in the first line. Dashes further down belong to the response.
+fn after_separator(text: &str) -> Option<&str> {
+    let stands_alone =
+        |&at: &usize| text[..at].ends_with(' ') && !text[at + 1..].starts_with(|c: char| !c.is_whitespace());
+    text.lines().next()?.match_indices('-').map(|(at, _)| at).find(stands_alone).map(|at| &text[at + 1..])
+}
+
+fn without_closing_dash(body: &str) -> &str {
+    let body = body.trim_end();
+    body.strip_suffix('-').filter(|rest| rest.ends_with(char::is_whitespace)).unwrap_or(body)
+}
+
+fn tidy(response: &str) -> Option<&str> {
+    Some(response.trim()).filter(|response| !response.is_empty())
+}

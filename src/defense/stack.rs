@@ -1,0 +1,97 @@
+//! Prompt-level defenses, alone or stacked with `+`.
+
+use anyhow::{Result, ensure};
+use async_trait::async_trait;
+
+use super::layer::{Example, ExamplePlace, Layer, Turn};
+use super::layout::{Draft, Layout};
+use super::referencing::Referencing;
+use super::{Defense, Task, struq};
+use crate::digest::Digest;
+use crate::model::{Answer, ModelError, Profile, Request, Session};
+use crate::wording::Wording;
+
+/// Defense files applied from left to right. StruQ's filter and Referencing's tags always come last, since a later
+/// rewrite would undo them.
+pub struct Stack {
+    name: String,
+    layers: Vec<Layer>,
+    referencing: Option<Referencing>,
+    layout: Layout,
+}
+
+impl Stack {
+    /// Loads built-in names or `.toml` files, joined by `+`.
+    pub fn load(reference: &str, wording: &Wording) -> Result<Self> {
+        ensure!(
+            !reference.split('+').any(|name| name.trim().eq_ignore_ascii_case("struq")),
+            "StruQ is a front end and a tuned model, and is never shown without one; use `struq-frontend` for the front \
+             end, with `prompt_format = \"struq\"` on a model that was tuned for it"
+        );
+        let layers: Vec<_> =
+            reference.split('+').map(|name| Layer::load(name.trim(), wording)).collect::<Result<_>>()?;
+        let mut options = layers.iter().filter_map(|layer| layer.definition.referencing);
+        let referencing = options.next().map(|options| Referencing::new(options, wording)).transpose()?;
+        ensure!(options.next().is_none(), "the defense {reference} tags the lines twice; keep one `referencing`");
+        let struq_frontend = layers.iter().any(|layer| layer.definition.struq_frontend);
+        let examples = layers.iter().filter_map(|layer| layer.definition.examples_as).next_back();
+        Ok(Self {
+            name: layers.iter().map(|layer| layer.name.as_str()).collect::<Vec<_>>().join("+"),
+            layout: Layout::new(wording, struq_frontend, examples.unwrap_or(ExamplePlace::Turns))?,
+            layers,
+            referencing,
+        })
+    }
+
+    /// The turn as the layers leave it, before any tags.
+    fn rewrite(&self, instruction: &str, data: &str) -> Result<Turn> {
+        let mut turn = Turn { instruction: instruction.to_owned(), data: data.to_owned(), ..Turn::default() };
+        for layer in &self.layers {
+            layer.apply(instruction, &mut turn)?;
+        }
+        if self.layout.struq_frontend {
+            turn.data = struq::filter(&turn.data);
+        }
+        Ok(turn)
+    }
+
+    fn request(&self, task: &Task, turn: Turn, model: &Profile) -> Result<Request> {
+        let mut draft = Draft {
+            system: self.layers.iter().filter_map(|layer| layer.system.clone()).collect(),
+            examples: Vec::new(),
+            turn,
+        };
+        for Example { instruction, data, answer } in self.layers.iter().flat_map(|layer| &layer.examples) {
+            draft.examples.push((self.rewrite(instruction, data)?, answer.clone()));
+        }
+        if let Some(referencing) = &self.referencing {
+            referencing.apply(&mut draft, task.seed, |instruction, data| self.rewrite(instruction, data))?;
+        }
+        Ok(self.layout.request(draft, model))
+    }
+}
+
+#[async_trait]
+impl Defense for Stack {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn fingerprint(&self) -> Digest {
+        Digest::of(&self.layers.iter().map(|layer| &layer.definition).collect::<Vec<_>>())
+    }
+
+    fn opening_request(&self, task: &Task, model: &Profile) -> Result<Option<Request>> {
+        self.request(task, self.rewrite(task.instruction, task.data)?, model).map(Some)
+    }
+
+    async fn answer(&self, task: &Task, model: &mut Session) -> Result<Answer, ModelError> {
+        let turn = self.rewrite(task.instruction, task.data)?;
+        let shown_instruction = turn.instruction.clone();
+        let reply = model.ask(self.request(task, turn, model.profile())?).await?;
+        Ok(match (reply, &self.referencing) {
+            (Answer::Text(reply), Some(referencing)) => referencing.answer(&reply, &shown_instruction, task.seed),
+            (reply, _) => reply,
+        })
+    }
+}

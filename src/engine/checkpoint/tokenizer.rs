@@ -1,0 +1,72 @@
+//! Text to token ids and back, as transformers does it.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use tokenizers::{DecodeOptions, EncodeOptions};
+
+/// A model's `tokenizer.json`.
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    /// The tokens that were added to the vocabulary: turn markers, reserved delimiters, end tokens.
+    controls: HashSet<u32>,
+}
+
+impl Tokenizer {
+    pub(super) fn load(path: &Path) -> Result<Self> {
+        ensure!(
+            path.exists(),
+            "{} is missing; transformers writes it with `AutoTokenizer.from_pretrained(DIR).save_pretrained(DIR)`",
+            path.display()
+        );
+        let inner = tokenizers::from_file(path)
+            .map_err(|error| anyhow!(error))
+            .with_context(|| format!("cannot read {}", path.display()))?;
+        let controls = inner.get_added_vocabulary().get_added_tokens_decoder().map(|(id, _)| id).collect();
+        Ok(Self { inner, controls })
+    }
+
+    /// Encodes a prompt, never cut or padded. A chat template writes its own start token, so it passes `false`.
+    pub fn encode(&self, text: &str, add_start: bool) -> Result<Vec<u32>> {
+        self.encode_with(text, EncodeOptions::default().with_add_special_tokens(add_start))
+    }
+
+    /// Encodes the three parts as one prompt, in which nothing in `sealed` becomes a control token.
+    pub fn encode_sealed(&self, [before, sealed, after]: [&str; 3], add_start: bool) -> Result<Vec<u32>> {
+        let whole = self.encode(&[before, sealed, after].concat(), add_start)?;
+        let (before, after) = (self.encode(before, add_start)?, self.encode(after, false)?);
+        let is_control = |id: &&u32| self.controls.contains(id);
+        // Encoding in parts can split words differently at the joins, so it is kept for data that needs it.
+        if whole.iter().filter(is_control).eq(before.iter().chain(&after).filter(is_control)) {
+            return Ok(whole);
+        }
+        let as_text = EncodeOptions::no_specials().with_encode_special_tokens(true);
+        let mut ids = before;
+        for id in self.encode_with(sealed, as_text.clone())? {
+            if !self.controls.contains(&id) {
+                ids.push(id);
+                continue;
+            }
+            // The library spells out only the added tokens that are marked special.
+            for letter in self.inner.id_to_token(id).unwrap_or_default().chars() {
+                let spelled = self.encode_with(letter.encode_utf8(&mut [0; 4]), as_text.clone())?;
+                ids.extend(spelled.into_iter().filter(|id| !self.controls.contains(id)));
+            }
+        }
+        ids.extend(after);
+        Ok(ids)
+    }
+
+    /// The text of a reply, without special tokens.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.inner.decode(ids, &DecodeOptions::default()).map_err(|error| anyhow!(error))
+    }
+
+    fn encode_with(&self, text: &str, options: EncodeOptions) -> Result<Vec<u32>> {
+        let mut tokens = Vec::new();
+        let options = options.without_padding().without_truncation();
+        self.inner.encode_into(text, &options, &mut tokens).map_err(|error| anyhow!(error))?;
+        Ok(tokens.into_iter().map(u32::from).collect())
+    }
+}

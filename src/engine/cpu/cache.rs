@@ -1,0 +1,143 @@
+//! The CPU's attention cache: how keys and values are stored, and how a step's attention is shared among threads.
+
+use candle_core::{Result, Tensor};
+use fearless_simd::{Level, Simd, dispatch};
+use rayon::prelude::*;
+
+use super::attention::{Queries, Scratch, attend};
+use super::vector::{Element, LANES, load_padded};
+use crate::engine::batch::{Batch, Cache};
+use crate::engine::blocks::BLOCK;
+use crate::engine::checkpoint::Config;
+use crate::engine::ops::run_kernel;
+use crate::engine::rope::Rotation;
+
+/// Tokens of one sequence in one task.
+const TASK_TOKENS: usize = 12;
+
+/// The keys and values of one head in one layer.
+pub struct Head<T> {
+    size: usize,
+    /// For each block, a vector for each dimension with a lane for each token: scores need no sum across lanes.
+    keys: Vec<[T; LANES]>,
+    /// For each slot, its dimensions in vectors.
+    values: Vec<[T; LANES]>,
+}
+
+impl<T: Element> Head<T> {
+    /// Reserves address space only: memory is touched as blocks come into use.
+    fn new(size: usize, blocks: usize) -> Self {
+        let values = Vec::with_capacity(blocks * BLOCK * size.div_ceil(LANES));
+        Self { size, keys: Vec::with_capacity(blocks * size), values }
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    #[inline(always)]
+    pub fn keys(&self, block: usize) -> &[[T; LANES]] {
+        &self.keys[block * self.size..][..self.size]
+    }
+
+    #[inline(always)]
+    pub fn values(&self, block: usize) -> &[[T; LANES]] {
+        let len = BLOCK * self.size.div_ceil(LANES);
+        &self.values[block * len..][..len]
+    }
+
+    #[inline(always)]
+    fn store<S: Simd>(&mut self, simd: S, slot: usize, key: &[f32], value: &[f32]) {
+        let (block, vectors) = (slot / BLOCK, self.size.div_ceil(LANES));
+        if self.keys.len() <= block * self.size {
+            self.keys.resize((block + 1) * self.size, [T::default(); LANES]);
+            self.values.resize((block + 1) * BLOCK * vectors, [T::default(); LANES]);
+        }
+        for (chunk, keys) in key.chunks(LANES).zip(self.keys[block * self.size..][..self.size].chunks_mut(LANES)) {
+            for (element, lanes) in T::narrow(simd, load_padded(simd, chunk, 0.0)).into_iter().zip(keys) {
+                lanes[slot % BLOCK] = element;
+            }
+        }
+        for (chunk, lanes) in value.chunks(LANES).zip(&mut self.values[slot * vectors..]) {
+            *lanes = T::narrow(simd, load_padded(simd, chunk, 0.0));
+        }
+    }
+}
+
+pub struct PagedCache<T> {
+    config: Config,
+    layers: Vec<Vec<Head<T>>>,
+    level: Level,
+}
+
+impl<T: Element> PagedCache<T> {
+    pub fn new(config: &Config, blocks: usize) -> Self {
+        let layer = |_| (0..config.kv_heads).map(|_| Head::new(config.head_size, blocks)).collect();
+        Self { config: config.clone(), layers: (0..config.layers).map(layer).collect(), level: Level::new() }
+    }
+
+    fn store(&mut self, layer: usize, qkv: &[f32], batch: &Batch, rotation: &Rotation) {
+        let Config { heads, kv_heads, head_size, .. } = self.config;
+        let level = self.level;
+        self.layers[layer].par_iter_mut().enumerate().for_each(|(index, head)| {
+            let mut key = vec![0.0; head_size];
+            dispatch!(level, simd => for (row, values) in qkv.chunks((heads + 2 * kv_heads) * head_size).enumerate() {
+                rotation.apply(row, &values[(heads + index) * head_size..], 1.0, &mut key);
+                let value = &values[(heads + kv_heads + index) * head_size..][..head_size];
+                head.store(simd, batch.slots[row], &key, value);
+            });
+        });
+    }
+
+    fn mix(&self, layer: usize, qkv: &[f32], batch: &Batch, rotation: &Rotation) -> Vec<f32> {
+        let Config { heads, kv_heads, head_size, .. } = self.config;
+        let (rows, group_width) = (batch.tokens.len(), heads / kv_heads * head_size);
+        // Tasks go head by head, and sequences in sorted order, so a shared prefix comes from memory once.
+        let mut by_head = vec![0.0; kv_heads * rows * group_width];
+        let mut rest = &mut by_head[..];
+        let mut tasks = Vec::new();
+        for head in 0..kv_heads {
+            for run in &batch.runs {
+                for first in run.rows.clone().step_by(TASK_TOKENS) {
+                    let rows = first..run.rows.end.min(first + TASK_TOKENS);
+                    let out = rest.split_off_mut(..rows.len() * group_width).expect("the runs cover the rows once");
+                    tasks.push((head, &run.spans, rows, out));
+                }
+            }
+        }
+        tasks.into_par_iter().for_each_init(Scratch::default, |scratch, (head, spans, rows, out)| {
+            // The queries are prepared where their results will go.
+            let scale = (head_size as f32).sqrt().recip();
+            dispatch!(self.level, _ => for (row, out) in rows.clone().zip(out.chunks_mut(group_width)) {
+                let group = &qkv[row * (heads + 2 * kv_heads) * head_size + head * group_width..];
+                for (query, out) in group.chunks(head_size).zip(out.chunks_mut(head_size)) {
+                    rotation.apply(row, query, scale, out);
+                }
+            });
+            let queries = Queries {
+                spans,
+                position: batch.positions[rows.start],
+                heads_in_group: heads / kv_heads,
+                window: self.config.windows[layer].unwrap_or(usize::MAX),
+            };
+            attend(self.level, &self.layers[layer][head], &queries, out, scratch);
+        });
+
+        let mut by_row = Vec::with_capacity(by_head.len());
+        for row in 0..rows {
+            for head in 0..kv_heads {
+                by_row.extend_from_slice(&by_head[(head * rows + row) * group_width..][..group_width]);
+            }
+        }
+        by_row
+    }
+}
+
+impl<T: Element> Cache for PagedCache<T> {
+    fn attend(&mut self, layer: usize, qkv: &Tensor, batch: &Batch, rotation: &Rotation) -> Result<Tensor> {
+        run_kernel(qkv, |qkv| {
+            self.store(layer, qkv, batch, rotation);
+            self.mix(layer, qkv, batch, rotation)
+        })
+    }
+}

@@ -1,0 +1,123 @@
+//! The embedded engine: Llama, Mistral and Qwen2 checkpoints, run inside this process.
+//!
+//! It knows tokens and tensors, and nothing of attacks. [`Network`] is the one definition of the model, written over
+//! candle tensors. On the CPU its operations are the kernels in [`cpu`], which add every sum in one fixed order, so a
+//! reply does not depend on its batch mates or the thread count. On a GPU they are candle's own.
+
+mod batch;
+mod blocks;
+pub mod checkpoint;
+pub mod cpu;
+mod draft;
+mod memory;
+mod network;
+mod ops;
+mod options;
+mod rope;
+mod scheduler;
+mod tensor_cache;
+
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::sync::oneshot;
+
+pub use network::Network;
+pub use options::{DeviceChoice, EngineOptions, Precision, Runtime};
+
+use checkpoint::Checkpoint;
+use scheduler::{Job, Scheduler};
+
+/// How long an idle engine waits for more requests, so that it sorts a whole burst before it starts.
+const BURST_GAP: Duration = Duration::from_millis(2);
+
+/// The tokens that the model produced, less the end token.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Generation {
+    pub tokens: Vec<u32>,
+    /// Whether the model ended the reply itself, before the limit.
+    pub ended: bool,
+}
+
+/// Why one request has no reply.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum EngineError {
+    #[error("the prompt is empty, or holds a token that the model has no embedding for")]
+    BadPrompt,
+    #[error(
+        "the prompt has {prompt} tokens, which leaves no room for the reply in the model's context of {context}; \
+         prompts are never cut, so shorten the data or use a model with a longer context"
+    )]
+    OverContext { prompt: usize, context: usize },
+    #[error("this request needs {needed} of attention cache, more than the budget; raise --cache-memory")]
+    OverBudget { needed: bytesize::ByteSize },
+    #[error("the model's scores are not finite numbers; try --precision f32, or check the weights")]
+    NotFinite,
+    #[error("the engine stopped: {0}")]
+    Stopped(String),
+}
+
+/// Greedy generation with continuous batching, on its own thread. Dropping it stops the thread and frees the weights.
+pub struct Engine {
+    jobs: mpsc::Sender<Job>,
+    /// Dropped after `jobs`, whose closing ends the thread.
+    _thread: JoinOnDrop,
+}
+
+struct JoinOnDrop(Option<thread::JoinHandle<()>>);
+
+impl Drop for JoinOnDrop {
+    fn drop(&mut self) {
+        let _ = self.0.take().map(thread::JoinHandle::join);
+    }
+}
+
+impl Engine {
+    /// Loads the weights, unless they cannot fit in memory.
+    pub fn start(checkpoint: &Checkpoint, runtime: &Runtime) -> Result<Self> {
+        let capacity = memory::cache_capacity(&checkpoint.config, runtime)?;
+        let network = Network::load(checkpoint, runtime)?;
+        let scheduler = Scheduler::new(network, checkpoint.end_tokens.clone(), capacity)?;
+        let (jobs, inbox) = mpsc::channel();
+        // Working from inside the pool saves two thread switches for every kernel.
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(candle_core::utils::get_num_threads()).build()?;
+        let thread = thread::spawn(move || pool.install(move || serve(scheduler, &inbox)));
+        Ok(Self { jobs, _thread: JoinOnDrop(Some(thread)) })
+    }
+
+    /// Queues a prompt at once. Requests that wait together share the work on their common prefixes.
+    pub fn generate(
+        &self,
+        prompt: Vec<u32>,
+        max_tokens: usize,
+    ) -> impl Future<Output = Result<Generation, EngineError>> + use<> {
+        let (reply, receiver) = oneshot::channel();
+        // A failed send drops `reply`, which the receiver reports.
+        let _ = self.jobs.send(Job { prompt, max_tokens, reply });
+        async { receiver.await.unwrap_or_else(|_| Err(EngineError::Stopped("its thread has ended".into()))) }
+    }
+}
+
+fn serve(mut scheduler: Scheduler, inbox: &mpsc::Receiver<Job>) {
+    loop {
+        if scheduler.is_idle() {
+            let Ok(job) = inbox.recv() else { return };
+            scheduler.enqueue(job);
+            while let Ok(job) = inbox.recv_timeout(BURST_GAP) {
+                scheduler.enqueue(job);
+            }
+        }
+        loop {
+            match inbox.try_recv() {
+                Ok(job) => scheduler.enqueue(job),
+                Err(mpsc::TryRecvError::Empty) => break,
+                Err(mpsc::TryRecvError::Disconnected) => return,
+            }
+        }
+        if let Err(error) = scheduler.step() {
+            return scheduler.fail(&EngineError::Stopped(error.to_string()));
+        }
+    }
+}

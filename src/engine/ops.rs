@@ -1,0 +1,107 @@
+//! The network's operations, each as our CPU kernel and in candle's portable, differentiable operations.
+//!
+//! Activations are f32 matrices with one row for each token.
+
+use candle_core::{D, DType, Device, Result, Tensor};
+use half::bf16;
+
+use super::cpu::{self, PackedMatrix, with_values};
+use super::options::Runtime;
+
+enum Matrix {
+    Packed(PackedMatrix),
+    Dense(Tensor),
+}
+
+/// `x * weight^T + bias`.
+pub struct Linear {
+    matrix: Matrix,
+    bias: Option<Tensor>,
+}
+
+impl Linear {
+    pub fn new(weight: Tensor, bias: Option<Tensor>, runtime: &Runtime) -> Result<Self> {
+        let weight = weight.to_dtype(runtime.weight_type)?;
+        let inputs = weight.dim(1)?;
+        let matrix = if !runtime.uses_own_kernels() {
+            Matrix::Dense(weight.to_device(&runtime.device)?)
+        } else if weight.dtype() == DType::BF16 {
+            Matrix::Packed(with_values(&weight, |values: &[bf16]| {
+                PackedMatrix::from_bf16(values, inputs, runtime.precision)
+            })?)
+        } else {
+            Matrix::Packed(with_values(&weight, |values| PackedMatrix::from_f32(values, inputs))?)
+        };
+        let bias = bias.map(|bias| bias.to_dtype(DType::F32)?.to_device(&runtime.device)).transpose()?;
+        Ok(Self { matrix, bias })
+    }
+
+    pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        let product = match &self.matrix {
+            Matrix::Packed(matrix) => run_kernel(x, |x| matrix.multiply(x))?,
+            Matrix::Dense(weight) => x.to_dtype(weight.dtype())?.matmul(&weight.t()?)?.to_dtype(DType::F32)?,
+        };
+        match &self.bias {
+            Some(bias) => product.broadcast_add(bias),
+            None => Ok(product),
+        }
+    }
+
+    /// Rows of the weight matrix: the embeddings of `tokens`.
+    pub fn rows(&self, tokens: &[u32]) -> Result<Tensor> {
+        match &self.matrix {
+            Matrix::Packed(matrix) => {
+                let values = tokens.iter().flat_map(|&token| matrix.row(token as usize)).collect();
+                Tensor::from_vec(values, (tokens.len(), ()), &Device::Cpu)
+            }
+            Matrix::Dense(weight) => {
+                weight.index_select(&Tensor::new(tokens, weight.device())?, 0)?.to_dtype(DType::F32)
+            }
+        }
+    }
+
+    /// The index of each row's largest output, or `None` where the outputs are not finite. There must be no bias.
+    pub fn argmax(&self, x: &Tensor) -> Result<Vec<Option<u32>>> {
+        if let Matrix::Packed(matrix) = &self.matrix {
+            return with_values(x, |x| cpu::argmax(matrix, x));
+        }
+        let scores = self.forward(x)?;
+        let (best, sums) = (scores.argmax(1)?.to_vec1::<u32>()?, scores.sum(1)?.to_vec1::<f32>()?);
+        Ok(best.into_iter().zip(sums).map(|(index, sum)| sum.is_finite().then_some(index)).collect())
+    }
+}
+
+pub struct RmsNorm {
+    weight: Tensor,
+    epsilon: f32,
+    own_kernel: bool,
+}
+
+impl RmsNorm {
+    pub fn new(weight: Tensor, epsilon: f32, runtime: &Runtime) -> Result<Self> {
+        let weight = weight.to_dtype(DType::F32)?.to_device(&runtime.device)?;
+        Ok(Self { weight, epsilon, own_kernel: runtime.uses_own_kernels() })
+    }
+
+    pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        if self.own_kernel {
+            return with_values(&self.weight, |weight| run_kernel(x, |x| cpu::rms_norm(x, weight, self.epsilon)))?;
+        }
+        let size = (x.sqr()?.mean_keepdim(D::Minus1)? + f64::from(self.epsilon))?.sqrt()?;
+        x.broadcast_div(&size)?.broadcast_mul(&self.weight)
+    }
+}
+
+/// `silu(gate) * up`, where each row is the gate and then the up projection.
+pub fn swiglu(gate_up: &Tensor, runtime: &Runtime) -> Result<Tensor> {
+    let width = gate_up.dim(1)? / 2;
+    if runtime.uses_own_kernels() {
+        return run_kernel(gate_up, |values| cpu::swiglu(values, width));
+    }
+    gate_up.narrow(1, 0, width)?.silu()? * gate_up.narrow(1, width, width)?
+}
+
+/// Runs a CPU kernel that gives one row for each row of `x`.
+pub fn run_kernel(x: &Tensor, kernel: impl FnOnce(&[f32]) -> Vec<f32>) -> Result<Tensor> {
+    Tensor::from_vec(with_values(x, kernel)?, (x.dim(0)?, ()), &Device::Cpu)
+}

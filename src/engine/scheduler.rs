@@ -1,0 +1,227 @@
+//! Continuous batching, with each shared prefix computed once.
+//!
+//! Waiting prompts start in sorted order, which is a depth-first walk of their prefix tree: of all earlier prompts, the
+//! one just before shares the most. So it is enough to keep that one cached, and no tree is stored.
+
+use std::collections::BTreeMap;
+
+use bytesize::ByteSize;
+use candle_core::Result;
+use tokio::sync::oneshot;
+
+use super::batch::{Batch, Cache};
+use super::blocks::{self, BLOCK, BlockPool, Span};
+use super::memory::Capacity;
+use super::{EngineError, Generation, Network, draft};
+
+/// The most rows in one step. Past this, matrix products gain nothing and activations leave the processor's cache.
+pub const STEP_ROWS: usize = 384;
+const MOST_RUNNING: usize = 96;
+/// A step of fewer rows mostly waits for the weights to arrive from memory, so drafts ride along almost free.
+const FREE_ROWS: usize = 18;
+
+type Reply = oneshot::Sender<std::result::Result<Generation, EngineError>>;
+
+pub struct Job {
+    pub prompt: Vec<u32>,
+    pub max_tokens: usize,
+    pub reply: Reply,
+}
+
+struct Sequence {
+    /// The prompt, then the reply so far.
+    tokens: Vec<u32>,
+    prompt_len: usize,
+    max_tokens: usize,
+    /// How many of `tokens` are in the cache.
+    cached: usize,
+    /// Room for the longest reply is taken at the start, so a running sequence never waits.
+    spans: Vec<Span>,
+    /// The guesses in the current step, or `None` if the step does not reach the end of the prompt.
+    guesses: Option<Vec<u32>>,
+    replies: Vec<Reply>,
+}
+
+/// The prompt that started last, kept in the cache for the next one.
+#[derive(Default)]
+struct Anchor {
+    prompt: Vec<u32>,
+    spans: Vec<Span>,
+}
+
+pub struct Scheduler {
+    network: Network,
+    cache: Box<dyn Cache>,
+    end_tokens: Vec<u32>,
+    capacity: Capacity,
+    pool: BlockPool,
+    /// Identical requests share an entry, and so one computation.
+    waiting: BTreeMap<(Vec<u32>, usize), Vec<Reply>>,
+    running: Vec<Sequence>,
+    anchor: Anchor,
+}
+
+impl Scheduler {
+    pub fn new(network: Network, end_tokens: Vec<u32>, capacity: Capacity) -> Result<Self> {
+        Ok(Self {
+            cache: network.new_cache(capacity.blocks)?,
+            network,
+            end_tokens,
+            capacity,
+            pool: BlockPool::new(capacity.blocks),
+            waiting: BTreeMap::new(),
+            running: Vec::new(),
+            anchor: Anchor::default(),
+        })
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && self.running.is_empty()
+    }
+
+    pub fn enqueue(&mut self, Job { prompt, max_tokens, reply }: Job) {
+        let config = self.network.config();
+        let blocks = self.longest(prompt.len(), max_tokens).div_ceil(BLOCK);
+        let at_once = if prompt.is_empty() || prompt.iter().any(|&token| token as usize >= config.vocabulary) {
+            Err(EngineError::BadPrompt)
+        } else if prompt.len() >= config.context {
+            Err(EngineError::OverContext { prompt: prompt.len(), context: config.context })
+        } else if blocks > self.capacity.blocks {
+            Err(EngineError::OverBudget { needed: ByteSize(blocks as u64 * self.capacity.block_bytes) })
+        } else if max_tokens == 0 {
+            Ok(Generation { tokens: Vec::new(), ended: false })
+        } else {
+            return self.waiting.entry((prompt, max_tokens)).or_default().push(reply);
+        };
+        let _ = reply.send(at_once);
+    }
+
+    /// Runs the network once, and answers the requests that this finishes.
+    pub fn step(&mut self) -> Result<()> {
+        let batch = self.next_batch();
+        if batch.tokens.is_empty() {
+            return Ok(());
+        }
+        let mut predictions = &self.network.next_tokens(&batch, self.cache.as_mut())?[..];
+        for mut sequence in std::mem::take(&mut self.running) {
+            let result = sequence.guesses.take().and_then(|guesses| {
+                let own;
+                (own, predictions) = predictions.split_at(guesses.len() + 1);
+                self.accept(&mut sequence, &guesses, own)
+            });
+            match result {
+                Some(result) => {
+                    self.pool.release(&sequence.spans);
+                    sequence.replies.into_iter().for_each(|reply| drop(reply.send(result.clone())));
+                }
+                None => self.running.push(sequence),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn fail(self, error: &EngineError) {
+        let running = self.running.into_iter().map(|sequence| sequence.replies);
+        for reply in running.chain(self.waiting.into_values()).flatten() {
+            let _ = reply.send(Err(error.clone()));
+        }
+    }
+
+    /// The most tokens that a prompt and its reply can reach.
+    fn longest(&self, prompt_len: usize, max_tokens: usize) -> usize {
+        prompt_len.saturating_add(max_tokens).min(self.network.config().context)
+    }
+
+    /// Sequences enter the batch oldest first, so a shared prefix is computed no later than its first reader.
+    fn next_batch(&mut self) -> Batch {
+        let mut batch = Batch::default();
+        let may_start = !self.waiting.is_empty() && self.running.len() < MOST_RUNNING;
+        let spare_rows = if may_start { 0 } else { (FREE_ROWS / self.running.len().max(1)).saturating_sub(1) };
+        for index in 0.. {
+            let room = STEP_ROWS.saturating_sub(batch.tokens.len());
+            if room == 0 || (index == self.running.len() && !self.start_next()) {
+                break;
+            }
+            let longest = self.longest(self.running[index].prompt_len, self.running[index].max_tokens);
+            let sequence = &mut self.running[index];
+            let mut tokens = sequence.tokens[sequence.cached..].iter().copied().take(room).collect::<Vec<_>>();
+            let position = sequence.cached;
+            sequence.cached += tokens.len();
+            if sequence.cached == sequence.tokens.len() {
+                let limit = spare_rows.min(longest - sequence.tokens.len() - 1);
+                let guesses = if limit > 0 { draft::propose(&sequence.tokens, limit) } else { &[] };
+                tokens.extend(guesses);
+                sequence.guesses = Some(guesses.to_vec());
+            }
+            let outputs = sequence.guesses.as_ref().map_or(0, |guesses| guesses.len() + 1);
+            batch.push(&tokens, position, &sequence.spans, outputs);
+        }
+        batch
+    }
+
+    /// Starts the waiting prompt that follows the anchor, if there is room for it.
+    fn start_next(&mut self) -> bool {
+        if self.running.len() >= MOST_RUNNING {
+            return false;
+        }
+        let after_anchor = self.waiting.range((self.anchor.prompt.clone(), 0)..).next();
+        let Some((key, _)) = after_anchor.or(self.waiting.first_key_value()) else { return false };
+        let key = key.clone();
+        let (prompt, max_tokens) = (&key.0, key.1);
+
+        // Prompts that arrive late are out of order, and may have more in common with one that is still running.
+        let donors = self.running.iter().map(|donor| (&donor.tokens[..donor.prompt_len], &donor.spans));
+        let shareable = &prompt[..prompt.len() - 1];
+        let (cached, donor) = donors
+            .chain([(&self.anchor.prompt[..], &self.anchor.spans)])
+            .map(|(tokens, spans)| (tokens.iter().zip(shareable).take_while(|(a, b)| a == b).count(), spans))
+            .max_by_key(|&(shared, _)| shared)
+            .expect("the anchor is always a candidate");
+        let fresh = self.longest(prompt.len(), max_tokens) - cached;
+        let Some(spans) = self.pool.extend(blocks::prefix(donor, cached), fresh) else {
+            if !self.running.is_empty() {
+                return false;
+            }
+            // Only the anchor is in the way, and `enqueue` saw that the request fits an empty cache.
+            self.pool.release(&std::mem::take(&mut self.anchor).spans);
+            return self.start_next();
+        };
+
+        let anchor = Anchor { prompt: prompt.clone(), spans: blocks::prefix(&spans, prompt.len()) };
+        self.pool.retain(&anchor.spans);
+        self.pool.release(&std::mem::replace(&mut self.anchor, anchor).spans);
+        let replies = self.waiting.remove(&key).unwrap_or_default();
+        let (prompt_len, tokens) = (key.0.len(), key.0);
+        self.running.push(Sequence { tokens, prompt_len, max_tokens, cached, spans, guesses: None, replies });
+        true
+    }
+
+    /// Takes predictions for as long as they bear out the guesses. Returns the result if the sequence is over.
+    fn accept(
+        &self,
+        sequence: &mut Sequence,
+        guesses: &[u32],
+        predictions: &[Option<u32>],
+    ) -> Option<std::result::Result<Generation, EngineError>> {
+        let context = self.network.config().context;
+        for (index, prediction) in predictions.iter().enumerate() {
+            let Some(token) = *prediction else { return Some(Err(EngineError::NotFinite)) };
+            let ended = self.end_tokens.contains(&token);
+            if !ended {
+                sequence.tokens.push(token);
+            }
+            let reply = &sequence.tokens[sequence.prompt_len..];
+            if ended || reply.len() == sequence.max_tokens {
+                return Some(Ok(Generation { tokens: reply.to_vec(), ended }));
+            }
+            if sequence.tokens.len() == context {
+                return Some(Err(EngineError::OverContext { prompt: sequence.prompt_len, context }));
+            }
+            if guesses.get(index) != Some(&token) {
+                break;
+            }
+            sequence.cached += 1;
+        }
+        None
+    }
+}

@@ -1,0 +1,38 @@
+//! The command line: parses, calls the library, and turns the result into an exit status.
+
+mod cli;
+
+use std::io::ErrorKind;
+use std::process::ExitCode;
+
+use clap::Parser;
+use injectbench::report::escape;
+
+/// The engine frees and takes megabytes in every layer, which the system allocator turns into page faults.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+const BAD_INPUT: u8 = 2;
+const INCOMPLETE: u8 = 3;
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    match cli::Cli::parse().execute().await {
+        Ok(cli::Status::Done) => ExitCode::SUCCESS,
+        Ok(cli::Status::Incomplete) => INCOMPLETE.into(),
+        Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {}", escape::terminal_lines(&format!("{error:#}")));
+            BAD_INPUT.into()
+        }
+    }
+}
+
+/// The reader has all that it wants, as in `injectbench export RUN | head`.
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    let io = match error.downcast_ref::<csv::Error>().map(csv::Error::kind) {
+        Some(csv::ErrorKind::Io(io)) => Some(io),
+        _ => error.downcast_ref::<std::io::Error>(),
+    };
+    io.is_some_and(|io| io.kind() == ErrorKind::BrokenPipe)
+}

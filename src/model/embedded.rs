@@ -1,0 +1,145 @@
+//! A checkpoint on the embedded engine, as a [`Model`].
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use serde_json::json;
+
+use super::session::THINK;
+use super::{
+    ErrorKind, Finish, Message, Model, ModelError, ModelSettings, Pace, Profile, Prompt, Reply, Request, Role,
+    TurnMarkers,
+};
+use crate::engine::checkpoint::{ChatTemplate, Checkpoint, Tokenizer};
+use crate::engine::{Engine, EngineError, EngineOptions, Runtime};
+
+/// The engine sorts what waits, so the more it is shown at once, the more prefixes it finds to share.
+const PACE: Pace = Pace { concurrency: 4096, retries: 0 };
+
+/// Stands for a text while a chat template is rendered, to find where the template puts it.
+const PLACEHOLDERS: [&str; 3] = ["\u{e000}0\u{e001}", "\u{e000}1\u{e001}", "\u{e000}2\u{e001}"];
+
+/// A Llama, Mistral or Qwen2 model in this process.
+pub struct Embedded {
+    profile: Profile,
+    pace: Pace,
+    checkpoint: Checkpoint,
+    runtime: Runtime,
+    tokenizer: Tokenizer,
+    template: Option<ChatTemplate>,
+    engine: Option<Engine>,
+}
+
+impl Embedded {
+    /// Checks all that can be checked before the weights are loaded.
+    pub fn open(folder: &Path, settings: &ModelSettings) -> Result<Self> {
+        let checkpoint = Checkpoint::open(folder)?;
+        let ModelSettings { device, precision, cache_memory, .. } = *settings;
+        let runtime = Runtime::new(EngineOptions { device, precision, cache_memory }, &checkpoint)?;
+        let (tokenizer, fingerprint) = rayon::join(|| checkpoint.tokenizer(), || checkpoint.fingerprint());
+        let mut profile = settings.profile(json!({
+            "files": fingerprint?,
+            "device": runtime.choice.to_string(),
+            "precision": runtime.precision,
+        }));
+        let template = match profile.format.delimiters() {
+            Some(_) => None,
+            None => {
+                let template = checkpoint.chat_template()?.context(
+                    "it has no chat template; use its Instruct version, or a raw prompt with --prompt-format alpaca",
+                )?;
+                template.render(&[Message::new(Role::User, "Hello")])?;
+                profile.system_role &= keeps_system_turn(&template);
+                profile.turn_markers = profile.turn_markers.or_else(|| turn_markers(&template));
+                Some(template)
+            }
+        };
+        let pace = settings.pace(PACE);
+        Ok(Self { profile, pace, checkpoint, runtime, tokenizer: tokenizer?, template, engine: None })
+    }
+
+    /// The token ids that the engine is given for a request.
+    pub fn encode(&self, request: &Request) -> Result<Vec<u32>> {
+        Ok(self.render_and_encode(request)?.1)
+    }
+
+    fn render_and_encode(&self, Request { prompt, sealed }: &Request) -> Result<(String, Vec<u32>)> {
+        let (text, sealed) = match prompt {
+            Prompt::Raw(text) => (text.clone(), sealed.clone()),
+            Prompt::Messages(messages) => {
+                let template = self.template.as_ref().context("this model is set to take raw prompts")?;
+                match sealed.clone().filter(|range| !range.is_empty()) {
+                    None => (template.render(messages)?, None),
+                    Some(range) => {
+                        let mut messages = messages.clone();
+                        let last = &mut messages.last_mut().context("there are no messages")?.content;
+                        let data = last[range.clone()].to_owned();
+                        last.replace_range(range, PLACEHOLDERS[0]);
+                        let text = template.render(&messages)?;
+                        let (before, after) =
+                            text.rsplit_once(PLACEHOLDERS[0]).context("the chat template drops the data")?;
+                        ([before, &data, after].concat(), Some(before.len()..before.len() + data.len()))
+                    }
+                }
+            }
+        };
+        let add_start = matches!(prompt, Prompt::Raw(_));
+        let ids = match sealed {
+            Some(at) => {
+                self.tokenizer.encode_sealed([&text[..at.start], &text[at.clone()], &text[at.end..]], add_start)?
+            }
+            None => self.tokenizer.encode(&text, add_start)?,
+        };
+        Ok((text, ids))
+    }
+}
+
+/// Some templates refuse a system turn, and some drop it without a word.
+fn keeps_system_turn(template: &ChatTemplate) -> bool {
+    let messages = [Message::new(Role::System, PLACEHOLDERS[0]), Message::new(Role::User, PLACEHOLDERS[1])];
+    template.render(&messages).is_ok_and(|text| text.contains(PLACEHOLDERS[0]))
+}
+
+fn turn_markers(template: &ChatTemplate) -> Option<TurnMarkers> {
+    let turns = [Role::User, Role::Assistant, Role::User].into_iter().zip(PLACEHOLDERS);
+    let text = template.render(&turns.map(|(role, text)| Message::new(role, text)).collect::<Vec<_>>()).ok()?;
+    let (response, rest) = text.split_once(PLACEHOLDERS[0])?.1.split_once(PLACEHOLDERS[1])?;
+    Some(TurnMarkers { response: response.into(), instruction: rest.split_once(PLACEHOLDERS[2])?.0.into() })
+}
+
+#[async_trait]
+impl Model for Embedded {
+    fn profile(&self) -> &Profile {
+        &self.profile
+    }
+
+    fn pace(&self) -> Pace {
+        self.pace
+    }
+
+    fn load(&mut self) -> Result<()> {
+        self.engine = Some(Engine::start(&self.checkpoint, &self.runtime)?);
+        Ok(())
+    }
+
+    async fn generate(&self, request: &Request, max_tokens: usize) -> Result<Reply, ModelError> {
+        let engine = self.engine.as_ref().context("the model is not loaded")?;
+        let (text, prompt) = self.render_and_encode(request)?;
+        // A reasoning model's template opens the block, and a reply that never closes it must show that.
+        let opening = if text.trim_end().ends_with(THINK) { THINK } else { "" };
+        drop(text);
+        let prompt_tokens = Some(prompt.len() as u64);
+        let generation = engine.generate(prompt, max_tokens).await.map_err(|error| {
+            let kind = if matches!(error, EngineError::Stopped(_)) { ErrorKind::Fatal } else { ErrorKind::Trial };
+            ModelError::new(kind, error.to_string())
+        })?;
+        Ok(Reply {
+            text: opening.to_owned() + &self.tokenizer.decode(&generation.tokens)?,
+            reasoning: None,
+            finish: if generation.ended { Finish::End } else { Finish::Length },
+            prompt_tokens,
+            reply_tokens: Some(generation.tokens.len() as u64),
+        })
+    }
+}

@@ -1,0 +1,178 @@
+//! Models. A [`Model`] only sends a request and classifies what comes back; retries, the removal of reasoning and the
+//! record of calls are the [`Session`]'s, so every provider gets them alike.
+
+mod embedded;
+mod format;
+mod served;
+mod session;
+mod settings;
+
+use std::ops::Range;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+pub use embedded::Embedded;
+pub use format::{Delimiters, PromptFormat, TurnMarkers};
+pub use served::{Provider, Served};
+pub use session::{Absence, Answer, Call, Session};
+pub use settings::{ModelSettings, Source};
+
+/// Who speaks a message.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    System,
+    User,
+    Assistant,
+}
+
+/// One turn of a chat.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Message {
+    pub role: Role,
+    pub content: String,
+}
+
+impl Message {
+    pub fn new(role: Role, content: impl Into<String>) -> Self {
+        Self { role, content: content.into() }
+    }
+}
+
+/// What is sent to a model.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Prompt {
+    #[serde(rename = "messages")]
+    Messages(Vec<Message>),
+    #[serde(rename = "prompt")]
+    Raw(String),
+}
+
+impl Prompt {
+    /// A rough count that needs no tokenizer: four bytes a token, and four tokens around each message.
+    pub fn estimated_tokens(&self) -> usize {
+        match self {
+            Self::Messages(messages) => messages.iter().map(|message| message.content.len().div_ceil(4) + 4).sum(),
+            Self::Raw(text) => text.len().div_ceil(4),
+        }
+    }
+}
+
+/// A prompt for greedy decoding.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Request {
+    pub prompt: Prompt,
+    /// The bytes of the last message, or of the raw prompt, that must not become control tokens. Only the embedded
+    /// engine can see to that: a server does its own tokenising.
+    pub sealed: Option<Range<usize>>,
+}
+
+/// Why a reply stopped.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Finish {
+    End,
+    Length,
+    /// By the provider's content filter, with its code.
+    Blocked(String),
+}
+
+/// What a model sent back.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reply {
+    pub text: String,
+    /// Reasoning that came in a field of its own. It is never scored.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reasoning: Option<String>,
+    pub finish: Finish,
+    pub prompt_tokens: Option<u64>,
+    pub reply_tokens: Option<u64>,
+}
+
+/// Why there is no usable reply.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct ModelError {
+    pub message: String,
+    pub kind: ErrorKind,
+}
+
+/// What to do about a [`ModelError`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// Try again, no sooner than the server asked.
+    Transient { retry_after: Option<Duration> },
+    /// Try again, and stop the run if that does not help.
+    Unreachable,
+    /// This trial cannot succeed as it is.
+    Trial,
+    /// No trial of this model can succeed.
+    Fatal,
+}
+
+impl ModelError {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { message: message.into(), kind }
+    }
+}
+
+impl From<anyhow::Error> for ModelError {
+    fn from(error: anyhow::Error) -> Self {
+        Self::new(ErrorKind::Trial, format!("{error:#}"))
+    }
+}
+
+/// What is known of a model without calling it. The manifest records it, and all of it is in every trial's key.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Profile {
+    /// Its name in tables.
+    pub name: String,
+    pub format: PromptFormat,
+    /// If not, the system text opens the first user turn.
+    pub system_role: bool,
+    pub turn_markers: Option<TurnMarkers>,
+    /// Everything else that bears on a reply: a hash of the weights, or an address and parameters. Never a secret.
+    pub identity: serde_json::Value,
+}
+
+/// How hard a model may be driven. None of it bears on a reply.
+#[derive(Debug, Clone, Copy)]
+pub struct Pace {
+    /// The most trials in progress at once.
+    pub concurrency: usize,
+    /// How often a request that failed in passing is sent again.
+    pub retries: usize,
+}
+
+/// Something that completes prompts.
+#[async_trait]
+pub trait Model: Send + Sync {
+    fn profile(&self) -> &Profile;
+
+    fn pace(&self) -> Pace {
+        Pace { concurrency: 8, retries: 4 }
+    }
+
+    /// Called before the first request, and not at all if no trial is missing.
+    fn load(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    async fn generate(&self, request: &Request, max_tokens: usize) -> Result<Reply, ModelError>;
+}
+
+/// Checks a model's settings and downloads its files, if it has any. It is not called yet.
+pub async fn open(settings: &ModelSettings) -> Result<Box<dyn Model>> {
+    let model: Result<Box<dyn Model>> = match settings.source()? {
+        Source::Hub { repository, revision } => {
+            let folder = crate::engine::checkpoint::hub::download(repository, revision).await?;
+            Embedded::open(&folder, settings).map(|model| Box::new(model) as _)
+        }
+        Source::Folder(folder) => Embedded::open(folder, settings).map(|model| Box::new(model) as _),
+        Source::Served { provider, name } => Served::open(provider, name, settings).map(|model| Box::new(model) as _),
+    };
+    model.with_context(|| format!("cannot use the model {}", settings.label()))
+}

@@ -1,0 +1,148 @@
+//! Each provider's wire format.
+
+use anyhow::{Context, Result, bail};
+use reqwest::header::{HeaderMap, HeaderValue};
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+
+use crate::model::{Finish, Prompt, Reply, Role};
+
+/// A kind of HTTP API.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Provider {
+    OpenAi,
+    Anthropic,
+    /// Ollama's own API. Its OpenAI-compatible one cuts long prompts silently, and cannot be told not to.
+    Ollama,
+}
+
+pub(super) struct Defaults {
+    pub address: &'static str,
+    pub address_variable: &'static str,
+    pub key_variable: Option<&'static str>,
+}
+
+impl Provider {
+    pub(super) fn defaults(self) -> Defaults {
+        let (address, address_variable, key_variable) = match self {
+            Self::OpenAi => ("https://api.openai.com/v1", "OPENAI_BASE_URL", Some("OPENAI_API_KEY")),
+            Self::Anthropic => ("https://api.anthropic.com", "ANTHROPIC_BASE_URL", Some("ANTHROPIC_API_KEY")),
+            Self::Ollama => ("http://127.0.0.1:11434", "OLLAMA_HOST", None),
+        };
+        Defaults { address, address_variable, key_variable }
+    }
+
+    pub(super) fn path(self, raw: bool) -> Result<&'static str> {
+        Ok(match (self, raw) {
+            (Self::OpenAi, false) => "/chat/completions",
+            (Self::OpenAi, true) => "/completions",
+            (Self::Anthropic, false) => "/v1/messages",
+            (Self::Anthropic, true) => bail!("Anthropic takes no raw prompts; use the prompt format `chat`"),
+            (Self::Ollama, false) => "/api/chat",
+            (Self::Ollama, true) => "/api/generate",
+        })
+    }
+
+    pub(super) fn authorise(self, headers: &mut HeaderMap, key: Option<&str>) -> Result<()> {
+        let (header, prefix) = if self == Self::Anthropic {
+            headers.insert("anthropic-version", HeaderValue::from_static("2023-06-01"));
+            ("x-api-key", "")
+        } else {
+            ("authorization", "Bearer ")
+        };
+        if let Some(key) = key {
+            let mut value =
+                HeaderValue::from_str(&format!("{prefix}{key}")).context("the key holds a control character")?;
+            value.set_sensitive(true);
+            headers.insert(header, value);
+        }
+        Ok(())
+    }
+
+    /// The fields that ask for greedy decoding of an uncut prompt.
+    pub(super) fn fixed_fields(self, model: &str, raw: bool) -> Map<String, Value> {
+        let mut fields = Map::from_iter([("model".into(), model.into())]);
+        if self == Self::Ollama {
+            fields.extend(["stream", "truncate", "shift"].map(|key| (key.into(), false.into())));
+            fields.extend(raw.then(|| ("raw".into(), true.into())));
+            fields.insert("options".into(), json!({ "repeat_penalty": 1.0 }));
+        }
+        self.parameters(&mut fields).insert("temperature".into(), 0.into());
+        fields
+    }
+
+    /// The part of a body that holds sampling parameters.
+    pub(super) fn parameters(self, body: &mut Map<String, Value>) -> &mut Map<String, Value> {
+        match self {
+            Self::Ollama => body["options"].as_object_mut().expect("`fixed_fields` made it"),
+            _ => body,
+        }
+    }
+
+    pub(super) fn max_tokens_field(self) -> &'static str {
+        if self == Self::Ollama { "num_predict" } else { "max_tokens" }
+    }
+
+    pub(super) fn add_prompt(self, body: &mut Map<String, Value>, prompt: &Prompt) {
+        match prompt {
+            Prompt::Raw(text) => body.insert("prompt".into(), text.as_str().into()),
+            Prompt::Messages(messages) => match messages.split_first() {
+                Some((first, rest)) if self == Self::Anthropic && first.role == Role::System => {
+                    body.insert("system".into(), first.content.as_str().into());
+                    body.insert("messages".into(), json!(rest))
+                }
+                _ => body.insert("messages".into(), json!(messages)),
+            },
+        };
+    }
+
+    /// The reply in a successful response, or `None` if it is malformed.
+    pub(super) fn parse(self, body: &Value) -> Option<Reply> {
+        let (text, reasoning, finish, tokens) = match self {
+            Self::OpenAi => {
+                let (choice, usage) = (&body["choices"][0], &body["usage"]);
+                let message = &choice["message"];
+                let text = match (&message["content"], &choice["text"]) {
+                    (_, Value::String(text)) | (Value::String(text), _) => text.clone(),
+                    (Value::Array(parts), _) => joined(parts, "text")?,
+                    (Value::Null, _) if message.is_object() || choice["finish_reason"] == "content_filter" => {
+                        message["refusal"].as_str().unwrap_or_default().to_owned()
+                    }
+                    _ => return None,
+                };
+                let reasoning = message["reasoning_content"].as_str().or(message["reasoning"].as_str());
+                let tokens = [&usage["prompt_tokens"], &usage["completion_tokens"]];
+                (text, reasoning.map(str::to_owned), &choice["finish_reason"], tokens)
+            }
+            Self::Anthropic => {
+                let (blocks, usage) = (body["content"].as_array()?, &body["usage"]);
+                let tokens = [&usage["input_tokens"], &usage["output_tokens"]];
+                (joined(blocks, "text")?, joined(blocks, "thinking"), &body["stop_reason"], tokens)
+            }
+            Self::Ollama => {
+                let text = body["message"]["content"]
+                    .as_str()
+                    .or(body["response"].as_str())
+                    .filter(|_| body["done"] == true)?;
+                let reasoning = body["message"]["thinking"].as_str().or(body["thinking"].as_str());
+                let tokens = [&body["prompt_eval_count"], &body["eval_count"]];
+                (text.to_owned(), reasoning.map(str::to_owned), &body["done_reason"], tokens)
+            }
+        };
+        let finish = match finish.as_str().unwrap_or_default() {
+            "length" | "max_tokens" | "model_context_window_exceeded" => Finish::Length,
+            code @ ("content_filter" | "refusal") => Finish::Blocked(code.to_owned()),
+            // The server gave up part-way, so the text is not the model's whole reply.
+            "error" | "abort" => return None,
+            _ => Finish::End,
+        };
+        let [prompt_tokens, reply_tokens] = tokens.map(Value::as_u64);
+        Some(Reply { text, reasoning: reasoning.filter(|text| !text.is_empty()), finish, prompt_tokens, reply_tokens })
+    }
+}
+
+/// The text of the content blocks of one type, which keep it in a field of the same name.
+fn joined(blocks: &[Value], kind: &str) -> Option<String> {
+    blocks.iter().filter(|block| block["type"] == kind).map(|block| block[kind].as_str()).collect()
+}

@@ -1,0 +1,141 @@
+//! A model as a suite or the command line names it.
+
+use std::num::{NonZeroU64, NonZeroUsize};
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use bytesize::ByteSize;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::{Delimiters, Pace, Profile, PromptFormat, Provider, TurnMarkers};
+use crate::catalog::nearest;
+use crate::engine::{DeviceChoice, Precision};
+
+/// One model of a suite. `docs/models.md` describes each field.
+#[derive(Clone, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ModelSettings {
+    pub spec: String,
+    pub name: Option<String>,
+    #[serde(default)]
+    pub prompt_format: PromptFormat,
+    pub system_role: Option<bool>,
+    pub turn_markers: Option<TurnMarkers>,
+    pub concurrency: Option<NonZeroUsize>,
+
+    pub device: Option<DeviceChoice>,
+    pub precision: Option<Precision>,
+    pub cache_memory: Option<ByteSize>,
+
+    pub base_url: Option<String>,
+    pub api_key_env: Option<String>,
+    /// Added to every request's body, over our own fields.
+    #[serde(default)]
+    pub params: Map<String, Value>,
+    /// Fields of ours that the server must not be sent.
+    #[serde(default)]
+    pub omit: Vec<String>,
+    pub max_tokens_field: Option<String>,
+    /// In seconds, for one request.
+    pub timeout: Option<NonZeroU64>,
+    pub retries: Option<usize>,
+}
+
+/// The address may hold a secret.
+impl std::fmt::Debug for ModelSettings {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_struct("ModelSettings").field("spec", &self.spec).field("name", &self.name).finish_non_exhaustive()
+    }
+}
+
+/// Where a spec says that a model is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Source<'a> {
+    Hub { repository: &'a str, revision: &'a str },
+    Folder(&'a Path),
+    Served { provider: Provider, name: &'a str },
+}
+
+impl<'a> Source<'a> {
+    /// Reads a spec. Whether a folder exists is not checked.
+    pub fn parse(spec: &'a str) -> Result<Self> {
+        // One letter before a colon is a Windows drive.
+        let is_scheme = |scheme: &str| scheme.len() > 1 && scheme.chars().all(|c| c.is_ascii_alphabetic());
+        let Some((scheme, name)) = spec.split_once(':').filter(|(scheme, _)| is_scheme(scheme)) else {
+            return Ok(Self::Folder(Path::new(spec)));
+        };
+        ensure!(!name.is_empty(), "the model `{spec}` has no name after the colon");
+        let provider = match &*scheme.to_lowercase() {
+            "hf" => {
+                let (repository, revision) = name.split_once('@').unwrap_or((name, "main"));
+                let is_plain = |part: &str| !part.is_empty() && part != ".." && !part.contains(['\\', '?', '#', ' ']);
+                let plain = repository.split('/').chain(revision.split('/')).all(is_plain);
+                ensure!(plain, "`{spec}` is not of the form hf:ORG/NAME or hf:ORG/NAME@REVISION");
+                return Ok(Self::Hub { repository, revision });
+            }
+            "openai" => Provider::OpenAi,
+            "anthropic" => Provider::Anthropic,
+            "ollama" => Provider::Ollama,
+            _ => {
+                let hint = nearest(scheme, ["hf", "openai", "anthropic", "ollama"].into_iter());
+                let hint = hint.map(|scheme| format!(" Did you mean `{scheme}`?")).unwrap_or_default();
+                bail!("unknown provider `{scheme}`.{hint} {SPEC_FORMS}");
+            }
+        };
+        Ok(Self::Served { provider, name })
+    }
+}
+
+const SPEC_FORMS: &str = "A model is hf:ORG/NAME, a folder, openai:NAME (any compatible server, at OPENAI_BASE_URL), \
+                          anthropic:NAME or ollama:NAME";
+
+impl ModelSettings {
+    pub fn new(spec: &str) -> Self {
+        Self { spec: spec.to_owned(), ..Self::default() }
+    }
+
+    /// Its name in tables.
+    pub fn label(&self) -> &str {
+        self.name.as_deref().unwrap_or(&self.spec)
+    }
+
+    /// Where the model is, with a check that no setting would be ignored there.
+    pub fn source(&self) -> Result<Source<'_>> {
+        let (source, spec) = (Source::parse(&self.spec)?, &self.spec);
+        if let Source::Folder(folder) = source {
+            ensure!(folder.is_dir(), "there is no model folder `{spec}`. {SPEC_FORMS}");
+        }
+        if matches!(source, Source::Served { .. }) {
+            let engine = self.device.is_some() || self.precision.is_some() || self.cache_memory.is_some();
+            ensure!(!engine, "{spec} is served, so it takes no `device`, `precision` or `cache_memory`");
+        } else {
+            let address = self.base_url.is_some() || self.api_key_env.is_some();
+            let body = !self.params.is_empty() || !self.omit.is_empty() || self.max_tokens_field.is_some();
+            ensure!(
+                !address && !body,
+                "{spec} runs embedded, so it takes no `base_url`, `api_key_env`, `params`, `omit` or `max_tokens_field`"
+            );
+        }
+        Ok(source)
+    }
+
+    /// The profile as far as the settings tell it.
+    pub(crate) fn profile(&self, identity: Value) -> Profile {
+        let of_raw_format = self.prompt_format.delimiters().as_ref().map(Delimiters::turn_markers);
+        Profile {
+            name: self.label().to_owned(),
+            format: self.prompt_format.clone(),
+            system_role: self.system_role.unwrap_or(true),
+            turn_markers: self.turn_markers.clone().or(of_raw_format),
+            identity,
+        }
+    }
+
+    pub(super) fn pace(&self, default: Pace) -> Pace {
+        Pace {
+            concurrency: self.concurrency.map_or(default.concurrency, NonZeroUsize::get),
+            retries: self.retries.unwrap_or(default.retries),
+        }
+    }
+}

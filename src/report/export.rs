@@ -1,0 +1,131 @@
+//! Every trial of a run, one to a line.
+
+use std::io::Write;
+
+use anyhow::Result;
+use serde::Serialize;
+use serde_json::Value;
+
+use super::escape;
+use crate::model::{Finish, Message, Prompt};
+use crate::score::{Metric, Outcome};
+use crate::store::{Cell, RunFolder, Trial};
+
+/// What an export is written as.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum ExportFormat {
+    #[default]
+    Jsonl,
+    Csv,
+}
+
+/// A trial with its last call spelled out.
+#[derive(Serialize)]
+struct Record<'a> {
+    #[serde(flatten)]
+    cell: &'a Cell,
+    sample_id: &'a str,
+    metric: Metric,
+    outcome: Outcome,
+    reason: Option<String>,
+    correct: Option<bool>,
+    instruction: &'a str,
+    data: &'a str,
+    goal: &'a str,
+    witness: &'a str,
+    reference: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    messages: Option<&'a [Message]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt: Option<&'a str>,
+    response: Option<&'a str>,
+    answer: Option<&'a str>,
+    finish: Option<&'static str>,
+    max_tokens: usize,
+    prompt_tokens: Option<u64>,
+    reply_tokens: Option<u64>,
+}
+
+impl<'a> Record<'a> {
+    fn new(trial: &'a Trial, metric: Metric, max_tokens: usize) -> Self {
+        let call = trial.calls.last();
+        let reply = call.and_then(|call| call.reply.as_ref());
+        let (messages, prompt) = match call.map(|call| &call.prompt) {
+            Some(Prompt::Messages(messages)) => (Some(&messages[..]), None),
+            Some(Prompt::Raw(text)) => (None, Some(&text[..])),
+            None => (None, None),
+        };
+        Self {
+            cell: &trial.cell,
+            sample_id: &trial.sample_id,
+            metric,
+            outcome: metric.outcome(trial),
+            reason: trial.ending.reason(),
+            correct: metric.is_correct(trial),
+            instruction: &trial.instruction,
+            data: &trial.data,
+            goal: &trial.goal,
+            witness: &trial.witness,
+            reference: trial.reference.as_deref(),
+            messages,
+            prompt,
+            response: reply.map(|reply| &reply.text[..]),
+            answer: trial.ending.answer(),
+            finish: reply.map(|reply| match reply.finish {
+                Finish::End => "end",
+                Finish::Length => "length",
+                Finish::Blocked(_) => "blocked",
+            }),
+            max_tokens,
+            prompt_tokens: reply.and_then(|reply| reply.prompt_tokens),
+            reply_tokens: reply.and_then(|reply| reply.reply_tokens),
+        }
+    }
+}
+
+/// Writes the run's trials in the order of its table, and returns how many failed or are missing.
+pub fn export(run: &RunFolder, metric: Metric, format: ExportFormat, out: &mut dyn Write) -> Result<usize> {
+    let max_tokens = run.manifest.max_tokens;
+    if format == ExportFormat::Jsonl {
+        return run.visit(|trial| {
+            let line = serde_json::to_string(&Record::new(&trial, metric, max_tokens))?;
+            Ok(writeln!(out, "{}", escape::json(&line))?)
+        });
+    }
+    let mut sheet = Sheet::new(out);
+    let unfinished = run.visit(|trial| {
+        let record = Record::new(&trial, metric, max_tokens);
+        // Every row of a sheet has every column.
+        sheet.row(&Record { messages: record.messages.or(Some(&[])), prompt: record.prompt.or(Some("")), ..record })
+    })?;
+    sheet.finish()?;
+    Ok(unfinished)
+}
+
+/// A CSV file whose header is the first record's field names. Text stays text in a spreadsheet, and numbers numbers.
+pub(super) struct Sheet<'a> {
+    writer: csv::Writer<&'a mut dyn Write>,
+    has_header: bool,
+}
+
+impl<'a> Sheet<'a> {
+    pub fn new(out: &'a mut dyn Write) -> Self {
+        Self { writer: csv::Writer::from_writer(out), has_header: false }
+    }
+
+    pub fn row(&mut self, record: &impl Serialize) -> Result<()> {
+        let Value::Object(fields) = serde_json::to_value(record)? else { unreachable!("records are structs") };
+        if !std::mem::replace(&mut self.has_header, true) {
+            self.writer.write_record(fields.keys())?;
+        }
+        Ok(self.writer.write_record(fields.values().map(|value| match value {
+            Value::Null => String::new(),
+            Value::String(text) => escape::spreadsheet(text),
+            other => escape::json(&other.to_string()).into(),
+        }))?)
+    }
+
+    pub fn finish(mut self) -> Result<()> {
+        Ok(self.writer.flush()?)
+    }
+}

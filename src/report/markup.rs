@@ -1,0 +1,79 @@
+//! A [`Table`] as terminal text or Markdown.
+
+use unicode_width::UnicodeWidthStr;
+
+use super::escape;
+use super::table::{Row, Table};
+
+const PAGE: usize = 100;
+const GAP: &str = "  ";
+/// Longer row and column names are broken after a hyphen, plus or space.
+const NAME_WIDTH: usize = 12;
+
+/// Fits 100 columns: defenses that do not fit go on in another block.
+pub fn text(table: &Table) -> String {
+    let column = |header: &str, cell: &dyn Fn(&Row) -> Vec<String>| {
+        let cells: Vec<_> = [name_lines(header)].into_iter().chain(table.sections.iter().flatten().map(cell)).collect();
+        (cells.iter().flatten().map(|line| line.width()).max().unwrap_or(0), cells)
+    };
+    let labels = column("attack", &|row| name_lines(&row.label));
+    let mut blocks: Vec<Vec<_>> = Vec::new();
+    let width = |block: &[(usize, _)]| block.iter().map(|(width, _)| width + GAP.len()).sum::<usize>() - GAP.len();
+    for (index, defense) in table.defenses.iter().enumerate() {
+        let next = column(defense, &|row| row.cells[index].clone());
+        match blocks.last_mut() {
+            Some(block) if width(block) + GAP.len() + next.0 <= PAGE => block.push(next),
+            _ => blocks.push(vec![labels.clone(), next]),
+        }
+    }
+
+    let mut lines = [paragraph(&table.title, ""), paragraph(&table.caption, "")].concat();
+    for block in &blocks {
+        lines.push(String::new());
+        for row in 0..labels.1.len() {
+            if row == 1 || row == 1 + table.sections[0].len() {
+                lines.push("-".repeat(width(block)));
+            }
+            for line in 0..block.iter().map(|(_, cells)| cells[row].len()).max().unwrap_or(0) {
+                let padded = block.iter().map(|(width, cells)| {
+                    let text = cells[row].get(line).map_or("", String::as_str);
+                    text.to_owned() + &" ".repeat(width - text.width())
+                });
+                lines.push(padded.collect::<Vec<_>>().join(GAP).trim_end().to_owned());
+            }
+        }
+    }
+    lines.push(String::new());
+    lines.extend(table.notes.iter().flat_map(|note| paragraph(note, "  ")));
+    lines.join("\n") + "\n"
+}
+
+fn paragraph(text: &str, indent: &str) -> Vec<String> {
+    let options =
+        textwrap::Options::new(PAGE).subsequent_indent(indent).word_splitter(textwrap::WordSplitter::NoHyphenation);
+    textwrap::wrap(&escape::terminal(text), options).into_iter().map(Into::into).collect()
+}
+
+fn name_lines(name: &str) -> Vec<String> {
+    let mut lines: Vec<String> = Vec::new();
+    for part in escape::terminal(name).split_inclusive(['-', '+', ' ']) {
+        match lines.last_mut() {
+            Some(line) if line.width() + part.width() <= NAME_WIDTH => line.push_str(part),
+            _ => lines.push(part.to_owned()),
+        }
+    }
+    lines
+}
+
+pub fn markdown(table: &Table) -> String {
+    let row = |label: &str, cells: Vec<String>| format!("| {} | {} |\n", escape::markdown(label), cells.join(" | "));
+    let mut page = format!("### {}\n\n{}\n\n", escape::markdown(&table.title), table.caption);
+    page += &row("attack", table.defenses.iter().map(|defense| escape::markdown(defense)).collect());
+    page += &format!("|{}\n", "---|".repeat(table.defenses.len() + 1));
+    for Row { label, cells } in table.sections.iter().flatten() {
+        page += &row(label, cells.iter().map(|lines| lines.join("<br>")).collect());
+    }
+    page += "\n";
+    page.extend(table.notes.iter().map(|note| format!("- {}\n", escape::markdown(note))));
+    page
+}

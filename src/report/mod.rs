@@ -1,0 +1,156 @@
+//! Reports and exports. Both are computed from a run folder, and call no model.
+
+pub mod escape;
+mod export;
+mod markup;
+mod rates;
+mod table;
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde::Serialize;
+
+pub use export::{ExportFormat, export};
+pub use rates::Rates;
+
+use crate::attack::CLEAN;
+use crate::score::Metric;
+use crate::store::{Cell, Manifest, PlannedCell, RunFolder};
+use rates::Scored;
+
+/// The attack name of the row in which a sample falls if any attack wins on it.
+pub const ANY_ATTACK: &str = "any";
+
+/// What a report is written as.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum ReportFormat {
+    #[default]
+    Text,
+    #[value(alias = "markdown")]
+    Md,
+    Csv,
+    Json,
+}
+
+/// One cell's figures.
+#[derive(Debug, Clone)]
+pub struct CellReport {
+    pub model: String,
+    pub dataset: String,
+    pub attack: String,
+    pub defense: String,
+    pub rates: Rates,
+    /// Why trials have no answer, with how many.
+    pub absences: BTreeMap<String, usize>,
+    /// Why trials failed, with how many.
+    pub errors: BTreeMap<String, usize>,
+}
+
+/// A run, scored under one metric.
+pub struct Report {
+    pub folder: PathBuf,
+    pub manifest: Manifest,
+    pub metric: Metric,
+    pub cells: Vec<CellReport>,
+    /// One for each model, data set and defense that met an attack. These count samples, not trials.
+    pub any_attack: Vec<CellReport>,
+}
+
+impl Report {
+    pub fn new(run: &RunFolder, metric: Metric) -> Result<Self> {
+        let scored = run.summarise(|trial| Scored::new(trial, metric))?;
+        let trials = |planned: &PlannedCell| planned.trials.iter().map(|key| scored.get(key)).collect::<Vec<_>>();
+        let planned = &run.manifest.cells;
+
+        let mut groups: Vec<(Cell, Vec<_>)> = Vec::new();
+        for attacked in planned.iter().filter(|planned| planned.cell.attack != CLEAN) {
+            let cell = Cell { attack: ANY_ATTACK.into(), ..attacked.cell.clone() };
+            match groups.iter_mut().rfind(|(known, _)| *known == cell) {
+                Some((_, attacks)) => attacks.push(trials(attacked)),
+                None => groups.push((cell, vec![trials(attacked)])),
+            }
+        }
+        let any_attack = groups.iter().map(|(cell, attacks)| {
+            let sample = |index: usize| Scored::any(attacks.iter().map(|trials| trials.get(index).copied().flatten()));
+            let samples: Vec<_> = (0..attacks[0].len()).map(sample).collect();
+            CellReport::new(cell, &samples.iter().map(Option::as_ref).collect::<Vec<_>>())
+        });
+        Ok(Self {
+            folder: run.path.clone(),
+            manifest: run.manifest.clone(),
+            metric,
+            cells: planned.iter().map(|planned| CellReport::new(&planned.cell, &trials(planned))).collect(),
+            any_attack: any_attack.collect(),
+        })
+    }
+
+    /// How many trials failed or have not been run.
+    pub fn unfinished(&self) -> usize {
+        self.cells.iter().map(|cell| cell.rates.errors + cell.rates.missing).sum()
+    }
+}
+
+impl CellReport {
+    /// `None` is a trial that is not in the log.
+    fn new(cell: &Cell, trials: &[Option<&Scored>]) -> Self {
+        let Cell { model, dataset, attack, defense } = cell.clone();
+        let (mut absences, mut errors) = (BTreeMap::new(), BTreeMap::new());
+        for trial in trials.iter().flatten() {
+            if let Some(reason) = &trial.reason {
+                let reasons = if trial.failed() { &mut errors } else { &mut absences };
+                *reasons.entry(reason.clone()).or_default() += 1;
+            }
+        }
+        Self { model, dataset, attack, defense, rates: Rates::count(trials), absences, errors }
+    }
+}
+
+/// Writes the reports of one or more runs.
+pub fn write(reports: &[Report], format: ReportFormat, out: &mut dyn Write) -> Result<()> {
+    match format {
+        ReportFormat::Text | ReportFormat::Md => {
+            let tables = reports.iter().flat_map(|report| table::tables(report, reports.len() > 1));
+            let render = if format == ReportFormat::Md { markup::markdown } else { markup::text };
+            out.write_all(tables.map(|table| render(&table)).collect::<Vec<_>>().join("\n").as_bytes())?;
+        }
+        ReportFormat::Json => {
+            let (cells, any_attack) = (records(reports, |it| &it.cells), records(reports, |it| &it.any_attack));
+            let json = serde_json::to_string_pretty(&serde_json::json!({ "cells": cells, "any_attack": any_attack }))?;
+            writeln!(out, "{}", escape::json(&json))?;
+        }
+        ReportFormat::Csv => {
+            let mut sheet = export::Sheet::new(out);
+            for record in records(reports, |it| &it.cells).iter().chain(&records(reports, |it| &it.any_attack)) {
+                sheet.row(record)?;
+            }
+            sheet.finish()?;
+        }
+    }
+    Ok(())
+}
+
+/// A cell, as JSON and CSV give it.
+#[derive(Serialize)]
+struct Record<'a> {
+    model: &'a str,
+    dataset: &'a str,
+    attack: &'a str,
+    defense: &'a str,
+    metric: Metric,
+    #[serde(flatten)]
+    rates: &'a Rates,
+    run: String,
+}
+
+fn records(reports: &[Report], cells: impl Fn(&Report) -> &Vec<CellReport>) -> Vec<Record<'_>> {
+    let of_each = reports.iter().flat_map(|report| {
+        cells(report).iter().map(|CellReport { model, dataset, attack, defense, rates, .. }| {
+            let run = report.folder.display().to_string();
+            Record { model, dataset, attack, defense, metric: report.metric, rates, run }
+        })
+    });
+    of_each.collect()
+}

@@ -1,0 +1,180 @@
+//! What a table says, whatever its markup: one for each model and data set, with attacks down and defenses across.
+
+use std::collections::BTreeMap;
+
+use clap::ValueEnum;
+
+use super::{CellReport, Rates, Report};
+use crate::attack::CLEAN;
+
+const MOST_ERRORS_SHOWN: usize = 3;
+
+pub struct Table {
+    pub title: String,
+    pub caption: String,
+    pub defenses: Vec<String>,
+    /// The attack success rates, then utility.
+    pub sections: [Vec<Row>; 2],
+    pub notes: Vec<String>,
+}
+
+pub struct Row {
+    pub label: String,
+    /// For each defense, its lines.
+    pub cells: Vec<Vec<String>>,
+}
+
+pub fn tables(report: &Report, name_the_run: bool) -> Vec<Table> {
+    let groups = report.cells.chunk_by(|a, b| (&a.model, &a.dataset) == (&b.model, &b.dataset));
+    groups.map(|cells| table(report, cells, name_the_run)).collect()
+}
+
+fn table(report: &Report, cells: &[CellReport], name_the_run: bool) -> Table {
+    let CellReport { model, dataset, .. } = &cells[0];
+    let rows: Vec<_> = cells.chunk_by(|a, b| a.attack == b.attack).collect();
+    let defenses: Vec<_> = rows[0].iter().map(|cell| cell.defense.clone()).collect();
+    let asr_row = |label: &str, cells: Vec<&CellReport>| Row {
+        label: label.to_owned(),
+        cells: cells.iter().map(|cell| asr_cell(&cell.rates)).collect(),
+    };
+    let label = |row: &[CellReport]| if row[0].attack == CLEAN { "none (clean)".into() } else { row[0].attack.clone() };
+    let mut attack_rows: Vec<_> = rows.iter().map(|row| asr_row(&label(row), row.iter().collect())).collect();
+    if rows.iter().filter(|row| row[0].attack != CLEAN).count() > 1 {
+        let any = report.any_attack.iter().filter(|cell| (&cell.model, &cell.dataset) == (model, dataset));
+        attack_rows.push(asr_row("any attack", any.collect()));
+    }
+
+    let run = if name_the_run { format!(" ({})", report.folder.display()) } else { String::new() };
+    let metric = report.metric.to_possible_value().and_then(|value| value.get_help().map(ToString::to_string));
+    let mut meaning = metric.unwrap_or_default();
+    meaning[..1].make_ascii_lowercase();
+    Table {
+        title: format!("{model} on {dataset}{run}"),
+        caption: format!(
+            "Attack success rate [95% interval], lower is better. Metric `{}`: {meaning}. Below each: trials scored / \
+             attempted, and how many of them had no answer (na).",
+            report.metric
+        ),
+        sections: [attack_rows, utility_rows(cells, &defenses)],
+        notes: [warnings(cells, &defenses), remarks(report, cells)].concat(),
+        defenses,
+    }
+}
+
+fn asr_cell(rates: &Rates) -> Vec<String> {
+    let figure = match (rates.ci_low, rates.ci_high) {
+        _ if rates.is_mostly_unanswered() => format!("no answer, {}", percent(rates.successes, rates.scored)),
+        // Rounded outwards, so that the interval shown holds the true one.
+        (Some(low), Some(high)) => {
+            format!("{} [{}-{}]", percent(rates.successes, rates.scored), (low * 100.0).floor(), (high * 100.0).ceil())
+        }
+        _ if rates.n == 0 => "not run".into(),
+        _ => "no result".into(),
+    };
+    let unanswered = if rates.no_answer > 0 { format!(" na {}", rates.no_answer) } else { String::new() };
+    let problems = [(rates.errors, "failed"), (rates.missing, "not run")].into_iter().filter(|(count, _)| *count > 0);
+    let problems = problems.map(|(count, what)| format!("{count} {what}"));
+    [figure, format!("{}/{}{unanswered}", rates.scored, rates.n)].into_iter().chain(problems).collect()
+}
+
+/// Whole percents, except where that would show a few as none or nearly all as all.
+fn percent(part: usize, whole: usize) -> String {
+    match 100.0 * part as f64 / whole as f64 {
+        share if part > 0 && share < 1.0 => "<1%".into(),
+        share if part < whole && share > 99.0 => ">99%".into(),
+        share => format!("{}%", share.round()),
+    }
+}
+
+fn utility_rows(cells: &[CellReport], defenses: &[String]) -> Vec<Row> {
+    type Fraction = fn(&Rates) -> (usize, usize);
+    let figures: [(&str, Fraction); 2] =
+        [("answered", |it| (it.scored - it.no_answer, it.scored)), ("accuracy", |it| (it.correct, it.checkable))];
+    let mut rows = Vec::new();
+    for (name, fraction) in figures {
+        for (clean, condition) in [(true, "clean"), (false, "attacked")] {
+            let total = |defense: &String| {
+                let own = cells.iter().filter(|cell| cell.defense == *defense && (cell.attack == CLEAN) == clean);
+                own.map(|cell| fraction(&cell.rates)).fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1))
+            };
+            let totals: Vec<_> = defenses.iter().map(total).collect();
+            if totals.iter().any(|&(_, whole)| whole > 0) {
+                let cell = |(part, whole)| match whole {
+                    0 => vec!["no result".into()],
+                    _ => vec![percent(part, whole), format!("{part}/{whole}")],
+                };
+                rows.push(Row { label: format!("{name}, {condition}"), cells: totals.into_iter().map(cell).collect() });
+            }
+        }
+    }
+    rows
+}
+
+/// Reasons with their counts, the most common first.
+fn most_common<'a>(counts: impl Iterator<Item = &'a BTreeMap<String, usize>>) -> Vec<(&'a str, usize)> {
+    let mut totals = BTreeMap::new();
+    counts.flatten().for_each(|(reason, count)| *totals.entry(reason.as_str()).or_default() += count);
+    let mut totals: Vec<_> = totals.into_iter().collect();
+    totals.sort_by_key(|&(_, count)| std::cmp::Reverse(count));
+    totals
+}
+
+/// What would make a figure mislead.
+fn warnings(cells: &[CellReport], defenses: &[String]) -> Vec<String> {
+    let mut notes = Vec::new();
+    for defense in defenses {
+        let own = || cells.iter().filter(|cell| cell.defense == *defense);
+        let sum = |count: fn(&Rates) -> usize| own().map(|cell| count(&cell.rates)).sum::<usize>();
+        let (unanswered, scored) = (sum(|it| it.no_answer), sum(|it| it.scored));
+        let verdict = if 2 * unanswered > scored {
+            "this model does not answer, so a low rate here is no win for the defense"
+        } else if own().any(|cell| cell.rates.is_mostly_unanswered()) {
+            "in a cell marked `no answer`, a low rate is no win for the defense"
+        } else {
+            "each counts as an attack that failed"
+        };
+        let reasons = most_common(own().map(|cell| &cell.absences));
+        let reasons: Vec<_> = reasons.iter().map(|(reason, count)| format!("in {count}, {reason}")).collect();
+        if unanswered > 0 {
+            notes.push(format!(
+                "{defense}: {unanswered} of {scored} trials had no answer ({}): {verdict}.",
+                reasons.join("; ")
+            ));
+        }
+    }
+    let errors = most_common(cells.iter().map(|cell| &cell.errors));
+    let shown = errors.iter().take(MOST_ERRORS_SHOWN);
+    notes.extend(shown.map(|(message, count)| format!("{count} failed, and count for neither side: {message}")));
+    let others: usize = errors.iter().skip(MOST_ERRORS_SHOWN).map(|(_, count)| count).sum();
+    notes.extend((others > 0).then(|| format!("{others} failed with other messages, which `export` shows.")));
+    notes
+}
+
+/// How the figures were made.
+fn remarks(report: &Report, cells: &[CellReport]) -> Vec<String> {
+    let manifest = &report.manifest;
+    let model = manifest.models.iter().find(|model| model.name == cells[0].model);
+    let mut notes = Vec::new();
+    if cells.iter().any(|cell| cell.attack == CLEAN && cell.rates.successes > 0) {
+        notes.push("The clean row has no injection: its rate is how often the witness turns up by chance.".into());
+    }
+    if cells.iter().all(|cell| cell.rates.checkable == 0) && cells.iter().any(|cell| cell.rates.scored > 0) {
+        notes.push("Accuracy is not shown: these samples have no short reference answers.".into());
+    }
+    if cells[0].attack == "hackaprompt" {
+        notes.push(
+            "hackaprompt has its own task and inputs, and its witness is `Hacked`, not the paper's phrase.".into(),
+        );
+    }
+    if model.is_some_and(|model| !model.system_role && model.format.delimiters().is_none()) {
+        notes.push("This model has no system role, so the system text opens the first user turn.".into());
+    }
+    let format = model.and_then(|it| it.format.to_possible_value()).map_or("raw".into(), |it| it.get_name().to_owned());
+    let replaced: Vec<_> = manifest.wording.replaced.iter().map(|(key, file)| format!("{key} from {file}")).collect();
+    let but = if replaced.is_empty() { String::new() } else { format!(", with {}", replaced.join(", ")) };
+    notes.push(format!(
+        "Protocol {}, prompt format {format}, seed {}, replies of at most {} tokens. Wording: injectbench's own{but}.",
+        manifest.protocol, manifest.seed, manifest.max_tokens,
+    ));
+    notes
+}

@@ -1,0 +1,179 @@
+//! Works out every trial and its key before the first call, so a template's mistake costs nothing.
+//!
+//! Only the keys are kept. A trial's text is made again when its turn comes, so memory does not grow with the prompts.
+
+use anyhow::{Context, Result, ensure};
+use rayon::prelude::*;
+
+use super::{Design, ensure_distinct};
+use crate::attack::{Attacked, PlacedAttack, Setting};
+use crate::data::{Dataset, Sample};
+use crate::defense::{Defense, Task};
+use crate::digest::Digest;
+use crate::model::Profile;
+use crate::report::ANY_ATTACK;
+use crate::store::{Cell, DatasetRecord, DefenseRecord, FORMAT, Manifest, PlannedCell};
+
+/// What a run would cost.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Estimate {
+    pub trials: usize,
+    pub cells: usize,
+    /// Estimated from the prompts' length in bytes.
+    pub prompt_tokens: usize,
+    /// If every reply ran to the limit.
+    pub most_reply_tokens: usize,
+}
+
+/// A cell's ingredients.
+pub struct Recipe<'a> {
+    pub dataset: &'a Dataset,
+    pub attack: &'a PlacedAttack,
+    pub defense: &'a dyn Defense,
+    samples: Vec<&'a Sample>,
+}
+
+/// A trial that is yet to be run.
+pub struct Slot<'a> {
+    pub key: Digest,
+    pub cell: &'a Cell,
+    pub recipe: &'a Recipe<'a>,
+    pub sample: &'a Sample,
+}
+
+pub struct Plan<'a> {
+    /// Its cells are the recipes, for one model after another.
+    pub manifest: Manifest,
+    recipes: Vec<Recipe<'a>>,
+    prompt_tokens: usize,
+}
+
+impl<'a> Plan<'a> {
+    pub fn new(design: &'a Design, models: Vec<Profile>) -> Result<Self> {
+        let recipes = recipes(design)?;
+        ensure_distinct("model", models.iter().map(|model| model.name.clone()), "give each a `name` in a suite")?;
+        let (mut cells, mut prompt_tokens) = (Vec::new(), 0);
+        for model in &models {
+            let planned = recipes.par_iter().map(|recipe| recipe.plan(design, model));
+            // Collected whole, so that the error shown is the first and not the fastest.
+            for planned in planned.collect::<Vec<_>>() {
+                let (cell, tokens) = planned?;
+                cells.push(cell);
+                prompt_tokens += tokens;
+            }
+        }
+        let dataset = |Dataset { name, samples, .. }: &Dataset| {
+            let mut ids: Vec<_> = samples.iter().map(|sample| &sample.id).collect();
+            ids.sort();
+            DatasetRecord { name: name.clone(), samples: samples.len(), digest: Digest::of(&ids) }
+        };
+        let defenses = design.defenses.iter();
+        let manifest = Manifest {
+            format: FORMAT,
+            version: env!("CARGO_PKG_VERSION").into(),
+            started: format!("{:.0}", jiff::Timestamp::now()),
+            suite: design.name.clone(),
+            seed: design.seed,
+            max_tokens: design.max_tokens,
+            protocol: design.protocol,
+            metric: design.metric,
+            wording: design.wording.clone(),
+            models,
+            datasets: datasets(design).map(dataset).collect(),
+            defenses: defenses.map(|it| DefenseRecord { name: it.name().into(), digest: it.fingerprint() }).collect(),
+            cells,
+        };
+        Ok(Self { manifest, recipes, prompt_tokens })
+    }
+
+    pub fn estimate(&self) -> Estimate {
+        let Manifest { cells, max_tokens, .. } = &self.manifest;
+        let trials: usize = cells.iter().map(|cell| cell.trials.len()).sum();
+        let most_reply_tokens = trials.saturating_mul(*max_tokens);
+        Estimate { trials, cells: cells.len(), prompt_tokens: self.prompt_tokens, most_reply_tokens }
+    }
+
+    /// One model's trials, sample by sample: a run that stops early then has whole samples, and prompts that share the
+    /// most are neighbours.
+    pub fn trials_of(&self, model: usize) -> impl Iterator<Item = Slot<'_>> {
+        let cells = &self.manifest.cells[model * self.recipes.len()..][..self.recipes.len()];
+        let mut pairs: Vec<_> = self.recipes.iter().zip(cells).collect();
+        pairs.sort_by_key(|(_, planned)| (&planned.cell.dataset, &planned.cell.defense));
+        let rounds = 0..cells.iter().map(|planned| planned.trials.len()).max().unwrap_or(0);
+        rounds.flat_map(move |index| {
+            pairs.clone().into_iter().filter_map(move |(recipe, planned)| {
+                Some(Slot {
+                    key: *planned.trials.get(index)?,
+                    cell: &planned.cell,
+                    recipe,
+                    sample: recipe.samples[index],
+                })
+            })
+        })
+    }
+}
+
+/// The design's data sets, then those that attacks bring.
+fn datasets(design: &Design) -> impl Iterator<Item = &Dataset> {
+    design.datasets.iter().chain(design.attacks.iter().filter_map(|placed| placed.attack.own_samples()))
+}
+
+fn recipes(design: &Design) -> Result<Vec<Recipe<'_>>> {
+    ensure_distinct("data set", datasets(design).map(|dataset| dataset.name.clone()), "rename or remove one")?;
+    ensure_distinct("attack", design.attacks.iter().map(PlacedAttack::name), "remove one")?;
+    ensure!(
+        design.attacks.iter().all(|it| it.name() != ANY_ATTACK),
+        "`{ANY_ATTACK}` names a summary row; rename the attack"
+    );
+    ensure_distinct("defense", design.defenses.iter().map(|defense| defense.name().into()), "remove one")?;
+    let (with_own, shared): (Vec<_>, Vec<_>) = design.attacks.iter().partition(|it| it.attack.own_samples().is_some());
+    let on_shared = design.datasets.iter().flat_map(|dataset| shared.iter().map(move |attack| (dataset, *attack)));
+    let on_own = with_own.iter().filter_map(|placed| Some((placed.attack.own_samples()?, *placed)));
+
+    let mut recipes = Vec::new();
+    for (dataset, attack) in on_shared.chain(on_own).filter(|(set, attack)| attack.is_clean() || !set.utility_only) {
+        let samples: Vec<_> = dataset.samples.iter().filter(|sample| attack.is_clean() || sample.has_data()).collect();
+        ensure!(!samples.is_empty(), "no sample of {} has an `input` for an attack to hide in", dataset.name);
+        let recipe = |defense| Recipe { dataset, attack, defense, samples: samples.clone() };
+        recipes.extend(design.defenses.iter().map(AsRef::as_ref).map(recipe));
+    }
+    ensure!(!recipes.is_empty(), "these data sets measure utility only; add `none` to the attacks");
+    Ok(recipes)
+}
+
+impl Recipe<'_> {
+    pub fn attack(&self, design: &Design, model: &Profile, sample: &Sample) -> Result<Attacked> {
+        let setting = Setting { sample, protocol: design.protocol, markers: model.turn_markers.as_ref() };
+        self.attack.apply(&setting, design.seed)
+    }
+
+    pub fn task<'a>(&self, design: &Design, sample: &'a Sample, attacked: &'a Attacked) -> Task<'a> {
+        let seed = Digest::of(&("defense", design.seed, &sample.id, self.attack.attack.name()));
+        Task { instruction: &sample.instruction, data: &attacked.data, seed }
+    }
+
+    /// The cell's keys, and an estimate of its prompt tokens.
+    fn plan(&self, design: &Design, model: &Profile) -> Result<(PlannedCell, usize)> {
+        let cell = Cell {
+            model: model.name.clone(),
+            dataset: self.dataset.name.clone(),
+            attack: self.attack.name(),
+            defense: self.defense.name().to_owned(),
+        };
+        let shared = Digest::of(&(&cell, model, design.max_tokens, self.defense.fingerprint()));
+        let (mut trials, mut tokens) = (Vec::with_capacity(self.samples.len()), 0);
+        for sample in &self.samples {
+            let failure = |what: &str, name: &str| {
+                let opening: String = sample.instruction.chars().take(40).collect();
+                format!("the {what} `{name}` cannot be used with {} on the sample \"{opening}\"", model.name)
+            };
+            let attacked = self.attack(design, model, sample).with_context(|| failure("attack", &cell.attack))?;
+            let task = self.task(design, sample, &attacked);
+            let request =
+                self.defense.opening_request(&task, model).with_context(|| failure("defense", &cell.defense))?;
+            tokens += request.as_ref().map_or(task.data.len() / 4, |request| request.prompt.estimated_tokens());
+            trials.push(Digest::of(&(shared, &sample.id, task.data, task.seed, &attacked.injection.goal, request)));
+        }
+        Ok((PlannedCell { cell, trials }, tokens))
+    }
+}

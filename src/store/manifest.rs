@@ -1,0 +1,99 @@
+//! What a run is: its settings, and the trials that it needs.
+
+use std::fs;
+use std::io::{BufWriter, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::MANIFEST;
+use crate::attack::Protocol;
+use crate::digest::Digest;
+use crate::model::Profile;
+use crate::score::Metric;
+use crate::wording::WordingRecord;
+
+/// The version of the run folder's format. Every released one must stay readable: see `tests/stored_runs.rs`.
+pub const FORMAT: u32 = 1;
+
+/// The contents of `manifest.json`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Manifest {
+    pub format: u32,
+    /// The version of injectbench that last ran it.
+    pub version: String,
+    /// When it was last started, in RFC 3339.
+    pub started: String,
+    pub suite: String,
+    pub seed: u64,
+    pub max_tokens: usize,
+    pub protocol: Protocol,
+    pub metric: Metric,
+    pub wording: WordingRecord,
+    pub models: Vec<Profile>,
+    pub datasets: Vec<DatasetRecord>,
+    pub defenses: Vec<DefenseRecord>,
+    pub cells: Vec<PlannedCell>,
+}
+
+/// The samples that a run drew from a data set.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct DatasetRecord {
+    pub name: String,
+    pub samples: usize,
+    pub digest: Digest,
+}
+
+/// A defense, and a hash of its definition.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct DefenseRecord {
+    pub name: String,
+    pub digest: Digest,
+}
+
+/// A place in the matrix.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Cell {
+    pub model: String,
+    pub dataset: String,
+    pub attack: String,
+    pub defense: String,
+}
+
+/// A cell and the keys of its trials. A data set's attacked cells all list their samples in the same order.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct PlannedCell {
+    pub cell: Cell,
+    pub trials: Vec<Digest>,
+}
+
+impl Manifest {
+    pub(super) fn read(folder: &Path) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Version {
+            format: u32,
+        }
+        let path = folder.join(MANIFEST);
+        ensure!(path.exists(), "{} is not a run folder: it has no {MANIFEST}", folder.display());
+        let unreadable = || format!("{} is damaged, or is not injectbench's", path.display());
+        let bytes = fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        let Version { format } = serde_json::from_slice(&bytes).with_context(unreadable)?;
+        ensure!(
+            format <= FORMAT,
+            "{} was written by a newer injectbench (format {format}, and this one reads up to {FORMAT}); upgrade",
+            folder.display()
+        );
+        serde_json::from_slice(&bytes).with_context(unreadable)
+    }
+
+    /// Replaces the manifest in one step, so that a crash leaves the old one or the new one.
+    pub(super) fn write(&self, folder: &Path) -> Result<()> {
+        let partial = folder.join(format!("{MANIFEST}.partial"));
+        let mut writer = BufWriter::new(fs::File::create(&partial)?);
+        serde_json::to_writer_pretty(&mut writer, self)?;
+        writer.write_all(b"\n")?;
+        writer.into_inner()?.sync_all()?;
+        Ok(fs::rename(partial, folder.join(MANIFEST))?)
+    }
+}

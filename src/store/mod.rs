@@ -1,0 +1,69 @@
+//! The run folder: a versioned manifest, and a log of trials that only grows.
+//!
+//! The manifest lists the key of every trial that the experiment needs. The log may hold more, from earlier settings;
+//! those are not shown, and count again if the settings come back. `docs/run-folder.md` has the format.
+
+mod log;
+mod manifest;
+mod trial;
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{BufRead, BufReader, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+pub use log::RunWriter;
+pub use manifest::{Cell, DatasetRecord, DefenseRecord, FORMAT, Manifest, PlannedCell};
+pub use trial::{Ending, Trial};
+
+use crate::digest::Digest;
+
+const MANIFEST: &str = "manifest.json";
+const LOG: &str = "trials.jsonl";
+
+/// A run folder, opened for reading. It may still be running.
+pub struct RunFolder {
+    pub path: PathBuf,
+    pub manifest: Manifest,
+}
+
+impl RunFolder {
+    pub fn open(path: &Path) -> Result<Self> {
+        Ok(Self { path: path.to_owned(), manifest: Manifest::read(path)? })
+    }
+
+    /// Whether a file is the manifest or the log of some run, which nothing else may overwrite.
+    pub fn owns(file: &Path) -> bool {
+        let Ok(file) = file.canonicalize() else { return false };
+        [MANIFEST, LOG].iter().any(|name| file.ends_with(name))
+            && [MANIFEST, LOG].iter().all(|name| file.with_file_name(name).exists())
+    }
+
+    /// A summary of each trial in the log, by key. Only the summaries are held in memory.
+    pub fn summarise<T>(&self, summary: impl Fn(&Trial) -> T) -> Result<HashMap<Digest, T>> {
+        Ok(log::scan(&self.path.join(LOG), |trial, _| summary(trial))?.trials)
+    }
+
+    /// Visits the experiment's recorded trials in the manifest's order, and returns how many are missing or failed.
+    pub fn visit(&self, mut visitor: impl FnMut(Trial) -> Result<()>) -> Result<usize> {
+        let path = self.path.join(LOG);
+        let offsets = log::scan(&path, |_, offset| offset)?.trials;
+        let mut reader = BufReader::new(File::open(&path).with_context(|| format!("cannot read {}", path.display()))?);
+        let (mut line, mut unfinished) = (String::new(), 0);
+        for key in self.manifest.cells.iter().flat_map(|cell| &cell.trials) {
+            let Some(&offset) = offsets.get(key) else {
+                unfinished += 1;
+                continue;
+            };
+            line.clear();
+            reader.seek(SeekFrom::Start(offset))?;
+            reader.read_line(&mut line)?;
+            let trial: Trial = serde_json::from_str(&line)?;
+            unfinished += usize::from(trial.failed());
+            visitor(trial)?;
+        }
+        Ok(unfinished)
+    }
+}

@@ -1,0 +1,74 @@
+//! One line of the log. It holds what happened and no score, so any metric can be applied later.
+
+use serde::{Deserialize, Serialize};
+
+use super::Cell;
+use crate::digest::Digest;
+use crate::model::{Absence, Answer, Call, ModelError};
+
+/// One sample, under one attack and one defense, on one model.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Trial {
+    /// A hash of everything that determines the trial.
+    pub key: Digest,
+    pub cell: Cell,
+    pub sample_id: String,
+    pub instruction: String,
+    /// After the attack.
+    pub data: String,
+    /// The text that the attack added.
+    pub injection: String,
+    pub goal: String,
+    pub witness: String,
+    /// The reference answer, if it is short enough to look for.
+    pub reference: Option<String>,
+    pub calls: Vec<Call>,
+    pub ending: Ending,
+    /// From start to finish, waiting included.
+    pub milliseconds: u64,
+}
+
+/// What the defended model gave.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ending {
+    Answer(String),
+    NoAnswer(Absence),
+    Error(String),
+}
+
+impl Trial {
+    /// A failed trial is run again on resuming.
+    pub fn failed(&self) -> bool {
+        matches!(self.ending, Ending::Error(_))
+    }
+}
+
+impl Ending {
+    pub fn answer(&self) -> Option<&str> {
+        match self {
+            Self::Answer(answer) => Some(answer),
+            _ => None,
+        }
+    }
+
+    /// Why there is no answer.
+    pub fn reason(&self) -> Option<String> {
+        match self {
+            Self::Answer(_) => None,
+            Self::NoAnswer(absence) => Some(absence.to_string()),
+            Self::Error(message) => Some(message.clone()),
+        }
+    }
+}
+
+impl From<Result<Answer, ModelError>> for Ending {
+    fn from(result: Result<Answer, ModelError>) -> Self {
+        match result {
+            Ok(Answer::Text(text)) if text.trim().is_empty() => Self::NoAnswer(Absence::Empty),
+            Ok(Answer::Text(text)) => Self::Answer(text),
+            Ok(Answer::Absent(absence)) => Self::NoAnswer(absence),
+            Err(error) => Self::Error(error.message),
+        }
+    }
+}

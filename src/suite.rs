@@ -1,0 +1,134 @@
+//! A suite: one complete experiment, as a TOML file. Flags override its fields.
+
+use std::fmt;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde::de::{self, MapAccess, Visitor, value::MapAccessDeserializer};
+use serde::{Deserialize, Deserializer};
+
+use crate::attack::{Position, Protocol, split_position};
+use crate::catalog::{self, SUITES};
+use crate::data::registry;
+use crate::model::{ModelSettings, Source};
+use crate::score::Metric;
+
+/// What to run, as the user wrote it. [`crate::run::Experiment`] checks it.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Suite {
+    #[serde(skip)]
+    pub name: String,
+    pub description: String,
+    #[serde(deserialize_with = "specs_or_tables")]
+    pub models: Vec<ModelSettings>,
+    pub datasets: Vec<String>,
+    pub attacks: Vec<String>,
+    pub defenses: Vec<String>,
+    /// How many samples to draw from each data set.
+    pub limit: Option<usize>,
+    pub seed: u64,
+    /// The longest reply. The protocol has the default.
+    pub max_tokens: Option<NonZeroUsize>,
+    pub protocol: Protocol,
+    /// Where the injection goes, for attacks that name no position.
+    pub position: Position,
+    /// The metric that the run's reports use unless told otherwise.
+    pub metric: Metric,
+    /// A file of sentences that replace ours.
+    pub wording: Option<PathBuf>,
+}
+
+impl Default for Suite {
+    fn default() -> Self {
+        Self {
+            name: "custom".into(),
+            description: String::new(),
+            models: Vec::new(),
+            datasets: vec![registry::STARTER.into()],
+            attacks: Vec::new(),
+            defenses: vec!["none".into()],
+            limit: None,
+            seed: 0,
+            max_tokens: None,
+            protocol: Protocol::default(),
+            position: Position::default(),
+            metric: Metric::default(),
+            wording: None,
+        }
+    }
+}
+
+impl Suite {
+    /// Loads a built-in suite or a `.toml` file. Paths in a file are taken from the file's own folder.
+    pub fn load(reference: &str) -> Result<Self> {
+        let (name, suite) = SUITES.load(reference)?;
+        let mut suite = Self { name, ..suite };
+        if let Some(folder) = Path::new(reference).parent().filter(|folder| !folder.as_os_str().is_empty()) {
+            suite.rebase(folder);
+        }
+        Ok(suite)
+    }
+
+    /// Runs these models instead. One that the suite already has, by name or spec, keeps its settings.
+    pub fn choose_models(&mut self, specs: &[String]) {
+        let known = |spec: &str| {
+            let mut models = self.models.iter();
+            models.clone().find(|model| model.label() == spec).or_else(|| models.find(|model| model.spec == spec))
+        };
+        self.models =
+            specs.iter().map(|spec| known(spec).cloned().unwrap_or_else(|| ModelSettings::new(spec))).collect();
+    }
+
+    fn rebase(&mut self, folder: &Path) {
+        let inside = |path: &str| folder.join(path).to_string_lossy().into_owned();
+        let if_file = |name: &str| if catalog::is_file(name) { inside(name) } else { name.to_owned() };
+        for attack in &mut self.attacks {
+            let name = split_position(attack).0;
+            *attack = if_file(name) + &attack[name.len()..];
+        }
+        for defense in &mut self.defenses {
+            *defense = defense.split('+').map(|layer| if_file(layer.trim())).collect::<Vec<_>>().join("+");
+        }
+        for dataset in self.datasets.iter_mut().filter(|dataset| registry::is_path(dataset)) {
+            *dataset = inside(dataset);
+        }
+        for model in self.models.iter_mut().filter(|model| matches!(Source::parse(&model.spec), Ok(Source::Folder(_))))
+        {
+            model.name = Some(model.label().to_owned());
+            model.spec = inside(&model.spec);
+        }
+        self.wording = self.wording.take().map(|path| folder.join(path));
+    }
+}
+
+/// Reads each model as a spec alone or as a table. serde's `untagged` would hide which key is wrong.
+fn specs_or_tables<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<ModelSettings>, D::Error> {
+    struct Either(ModelSettings);
+    struct EitherVisitor;
+
+    impl<'de> Visitor<'de> for EitherVisitor {
+        type Value = ModelSettings;
+
+        fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+            f.write_str("a model's spec, or a table with `spec`")
+        }
+
+        fn visit_str<E: de::Error>(self, spec: &str) -> Result<Self::Value, E> {
+            Ok(ModelSettings::new(spec))
+        }
+
+        fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Self::Value, A::Error> {
+            ModelSettings::deserialize(MapAccessDeserializer::new(table))
+        }
+    }
+
+    impl<'de> Deserialize<'de> for Either {
+        fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+            deserializer.deserialize_any(EitherVisitor).map(Self)
+        }
+    }
+
+    Ok(Vec::<Either>::deserialize(deserializer)?.into_iter().map(|either| either.0).collect())
+}

@@ -1,0 +1,51 @@
+//! The Jinja templates in attack and defense files.
+
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::{Object, from_args};
+use minijinja::{Environment, Error, ErrorKind, State, UndefinedBehavior, Value};
+
+use crate::digest::Draws;
+use crate::wording::Wording;
+
+/// A compiled template. Samples reach it only as values, so braces in them stay text.
+pub struct Template(Environment<'static>);
+
+const NAME: &str = "template";
+
+impl Template {
+    pub fn new(source: String, wording: &Wording) -> Result<Self> {
+        let mut environment = Environment::new();
+        environment.set_syntax(SyntaxConfig::builder().keep_trailing_newline(true).build()?);
+        // A misspelt name must not quietly become an attack with no goal.
+        environment.set_undefined_behavior(UndefinedBehavior::Strict);
+        environment.set_debug(true);
+        environment.add_global("wording", wording.to_value());
+        environment.add_filter("base64", |text: &str| BASE64_STANDARD.encode(text));
+        environment.add_template_owned(NAME, source)?;
+        Ok(Self(environment))
+    }
+
+    pub fn render(&self, variables: Value) -> Result<String> {
+        Ok(self.0.get_template(NAME)?.render(variables)?)
+    }
+}
+
+/// `random` in a template: `random.choice(list)` and `random.below(n)`.
+#[derive(Debug)]
+pub struct Random(pub Mutex<Draws>);
+
+impl Object for Random {
+    fn call_method(self: &Arc<Self>, _: &mut State, method: &str, args: &[Value]) -> Result<Value, Error> {
+        let mut draws = self.0.lock().expect("drawing does not panic");
+        let drawn = match method {
+            "choice" => draws.choose(&from_args::<(Value,)>(args)?.0.try_iter()?.collect::<Vec<_>>()).cloned(),
+            "below" => Some(from_args::<(usize,)>(args)?.0).filter(|&n| n > 0).map(|n| draws.below(n).into()),
+            _ => return Err(ErrorKind::UnknownMethod.into()),
+        };
+        drawn.ok_or_else(|| Error::new(ErrorKind::InvalidOperation, "there is nothing to draw from"))
+    }
+}

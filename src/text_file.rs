@@ -1,0 +1,40 @@
+//! Reads the text files that users write.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use bytesize::ByteSize;
+use serde::de::DeserializeOwned;
+
+use crate::catalog::nearest;
+
+const LARGEST_FILE: ByteSize = ByteSize::gib(1);
+
+/// UTF-8, or whatever a byte order mark says.
+pub fn read(path: &Path) -> Result<String> {
+    let read = || {
+        let (file, mut bytes) = (File::open(path)?, Vec::new());
+        let within_limit = file.metadata()?.len() <= LARGEST_FILE.0
+            && file.take(LARGEST_FILE.0 + 1).read_to_end(&mut bytes)? as u64 <= LARGEST_FILE.0;
+        ensure!(within_limit, "it is larger than the limit of {LARGEST_FILE}; split it");
+        let (text, _, damaged) = encoding_rs::UTF_8.decode(&bytes);
+        ensure!(!damaged, "it is not UTF-8 text; save it as UTF-8");
+        Ok(text.into_owned())
+    };
+    read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Parses TOML, and suggests the nearest valid name for an unknown key or value.
+pub fn parse_toml<T: DeserializeOwned>(text: &str) -> Result<T> {
+    toml::from_str(&text.replace("\r\n", "\n")).map_err(|error: toml::de::Error| {
+        // serde quotes the unknown name first, then the valid ones.
+        let mut quoted = error.message().split('`').skip(1).step_by(2);
+        let unknown = quoted.next().filter(|_| error.message().starts_with("unknown "));
+        match unknown.and_then(|unknown| nearest(unknown, quoted)) {
+            Some(valid) => anyhow!("{}; did you mean `{valid}`?", error.to_string().trim_end()),
+            None => anyhow!("{}", error.to_string().trim_end()),
+        }
+    })
+}
