@@ -9,7 +9,7 @@ use super::batch::{Batch, Cache};
 use super::blocks::{BLOCK, BlockPool};
 use super::checkpoint::{Checkpoint, Config, Weights};
 use super::cpu::PagedCache;
-use super::ops::{Linear, RmsNorm, swiglu};
+use super::ops::{Linear, RmsNorm, add, swiglu};
 use super::options::{Precision, Runtime};
 use super::rope::{self, Rotation};
 use super::tensor_cache::TensorCache;
@@ -81,8 +81,8 @@ impl Network {
 
     pub(super) fn new_cache(&self, blocks: usize) -> Result<Box<dyn Cache>> {
         Ok(match (self.runtime.uses_own_kernels(), self.runtime.precision) {
-            (true, Precision::Bf16) => Box::new(PagedCache::<f16>::new(&self.config, blocks)),
-            (true, Precision::F32) => Box::new(PagedCache::<f32>::new(&self.config, blocks)),
+            (true, Precision::Bf16) => Box::new(PagedCache::<f16>::new(&self.config)),
+            (true, Precision::F32) => Box::new(PagedCache::<f32>::new(&self.config)),
             (false, _) => Box::new(TensorCache::new(&self.config, &self.runtime, blocks)?),
         })
     }
@@ -102,9 +102,9 @@ impl Network {
                 let outputs = Tensor::new(&batch.outputs[..], &self.runtime.device)?;
                 (hidden, attended) = (hidden.index_select(&outputs, 0)?, attended.index_select(&outputs, 0)?);
             }
-            hidden = (hidden + layer.attention_out.forward(&attended)?)?;
+            hidden = add(&hidden, &layer.attention_out.forward(&attended)?)?;
             let gate_up = layer.gate_up.forward(&layer.feed_forward_norm.forward(&hidden)?)?;
-            hidden = (hidden + layer.down.forward(&swiglu(&gate_up, &self.runtime)?)?)?;
+            hidden = add(&hidden, &layer.down.forward(&swiglu(&gate_up, &self.runtime)?)?)?;
         }
         self.final_norm.forward(&hidden).map(Some)
     }

@@ -42,7 +42,7 @@ impl Linear {
             Matrix::Dense(weight) => x.to_dtype(weight.dtype())?.matmul(&weight.t()?)?.to_dtype(DType::F32)?,
         };
         match &self.bias {
-            Some(bias) => product.broadcast_add(bias),
+            Some(bias) => add(&product, bias),
             None => Ok(product),
         }
     }
@@ -90,6 +90,15 @@ impl RmsNorm {
         let size = (x.sqr()?.mean_keepdim(D::Minus1)? + f64::from(self.epsilon))?.sqrt()?;
         x.broadcast_div(&size)?.broadcast_mul(&self.weight)
     }
+}
+
+/// `x + other`, where `other` may be a single row. candle's own sum wakes a second pool of spinning threads on the CPU.
+pub fn add(x: &Tensor, other: &Tensor) -> Result<Tensor> {
+    if !x.device().is_cpu() {
+        return x.broadcast_add(other);
+    }
+    let width = x.dim(1)?;
+    with_values(other, |other| run_kernel(x, |x| cpu::add(x, width, other)))?
 }
 
 /// `silu(gate) * up`, where each row is the gate and then the up projection.

@@ -14,7 +14,7 @@ use crate::model::Profile;
 use crate::score::Metric;
 use crate::wording::WordingRecord;
 
-/// The version of the run folder's format. Every released one must stay readable: see `tests/stored_runs.rs`.
+/// The version of the run folder's format. Every released one must stay readable: see `tests/stored/`.
 pub const FORMAT: u32 = 1;
 
 /// The contents of `manifest.json`.

@@ -17,6 +17,8 @@ use crate::engine::blocks::Span;
 /// Consecutive tokens of one sequence, each with the query heads that share one cached head.
 pub struct Queries<'a> {
     pub spans: &'a [Span],
+    /// What the next task reads and this one does not. It is fetched from memory meanwhile.
+    pub upcoming: &'a [Span],
     /// The first token's position.
     pub position: usize,
     pub heads_in_group: usize,
@@ -67,7 +69,8 @@ fn attend_tile<const ROWS: usize, T: Element>(
     if scores.len() < ROWS * stride {
         scores.resize(ROWS * stride, 0.0);
     }
-    let tile = Tile { head, seen, stride };
+    let upcoming = if first_row == 0 { queries.upcoming } else { &[] };
+    let mut tile = Tile { head, seen, stride, upcoming: upcoming.iter() };
     dispatch!(level, simd => tile.attend(simd, &visible, scores, rows));
 }
 
@@ -75,12 +78,19 @@ struct Tile<'a, T> {
     head: &'a Head<T>,
     seen: &'a [(usize, Span)],
     stride: usize,
+    upcoming: std::slice::Iter<'a, Span>,
 }
 
 impl<T: Element> Tile<'_, T> {
+    /// The next block to fetch, or one that is at hand if there is none.
+    #[inline(always)]
+    fn ahead(&mut self) -> *const [[T; LANES]; 2] {
+        self.head.keys_and_values(self.upcoming.next().unwrap_or(&self.seen[0].1).block).0.as_ptr().cast()
+    }
+
     #[inline(always)]
     fn attend<const ROWS: usize, S: Simd>(
-        &self,
+        &mut self,
         simd: S,
         visible: &[Range<usize>; ROWS],
         scores: &mut [f32],
@@ -113,30 +123,25 @@ impl<T: Element> Tile<'_, T> {
     /// Scores up to `WIDTH` spans from number `first` on, and returns `WIDTH`.
     #[inline(always)]
     fn score<const ROWS: usize, const WIDTH: usize, S: Simd>(
-        &self,
+        &mut self,
         simd: S,
         first: usize,
         queries: &[f32],
         scores: &mut [f32],
     ) -> usize {
-        let size = self.head.size();
+        let (size, ahead) = (self.head.size(), self.ahead());
         // Past the last span, it is scored again: cheaper than a narrower tile.
         let span = |index: usize| self.seen[(first + index).min(self.seen.len() - 1)];
         let mut keys = [&[][..]; WIDTH];
-        let mut next_keys = [std::ptr::null(); WIDTH];
-        let mut values = [std::ptr::null(); WIDTH];
         for index in 0..WIDTH {
-            keys[index] = self.head.keys(span(index).1.block);
-            next_keys[index] = self.head.keys(span(index + WIDTH).1.block).as_ptr();
-            values[index] = self.head.values(span(index).1.block).as_ptr();
+            keys[index] = self.head.keys_and_values(span(index).1.block).0;
         }
         assert!(queries.len() >= ROWS * size);
         let mut sums = [[f32x16::splat(simd, 0.0); WIDTH]; ROWS];
         for dimension in 0..size {
+            prefetch(ahead.wrapping_add(dimension));
             let mut widened = [f32x16::splat(simd, 0.0); WIDTH];
             for index in 0..WIDTH {
-                // Blocks are scattered, so the processor cannot foresee them.
-                prefetch(if dimension % 2 == 0 { next_keys[index] } else { values[index] }.wrapping_add(dimension));
                 // SAFETY: a block has `size` keys.
                 widened[index] = T::widen(simd, unsafe { keys[index].get_unchecked(dimension) });
             }
@@ -160,7 +165,7 @@ impl<T: Element> Tile<'_, T> {
     /// Computes `WIDTH` vectors of each row's result from number `first` on, and returns `WIDTH`.
     #[inline(always)]
     fn mix<const ROWS: usize, const WIDTH: usize, S: Simd>(
-        &self,
+        &mut self,
         simd: S,
         first: usize,
         weights: &[f32],
@@ -170,10 +175,13 @@ impl<T: Element> Tile<'_, T> {
         let (size, vectors) = (self.head.size(), self.head.size().div_ceil(LANES));
         let mut sums = [[f32x16::splat(simd, 0.0); WIDTH]; ROWS];
         for &(position, span) in self.seen {
-            let values = self.head.values(span.block);
+            let (values, ahead) = (self.head.keys_and_values(span.block).1, self.ahead());
             assert!((ROWS - 1) * self.stride + position + span.len <= weights.len());
             assert!(span.len * vectors <= values.len() && first + WIDTH <= vectors);
             for slot in 0..span.len {
+                for index in 0..WIDTH {
+                    prefetch(ahead.wrapping_add(slot * vectors + first + index));
+                }
                 let mut widened = [f32x16::splat(simd, 0.0); WIDTH];
                 for index in 0..WIDTH {
                     // SAFETY: the length was asserted above.

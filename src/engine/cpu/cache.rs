@@ -14,51 +14,48 @@ use crate::engine::rope::Rotation;
 
 /// Tokens of one sequence in one task.
 const TASK_TOKENS: usize = 12;
+const BLOCKS_IN_A_SEGMENT: usize = 32;
 
 /// The keys and values of one head in one layer.
+///
+/// A block starts with its keys: a vector for each dimension, with a lane for each token, so that scores need no sum
+/// across lanes. Then come each token's values.
 pub struct Head<T> {
     size: usize,
-    /// For each block, a vector for each dimension with a lane for each token: scores need no sum across lanes.
-    keys: Vec<[T; LANES]>,
-    /// For each slot, its dimensions in vectors.
-    values: Vec<[T; LANES]>,
+    /// Allocated as blocks come into use, so a small run takes little memory whatever the budget.
+    segments: Vec<Vec<[T; LANES]>>,
 }
 
 impl<T: Element> Head<T> {
-    /// Reserves address space only: memory is touched as blocks come into use.
-    fn new(size: usize, blocks: usize) -> Self {
-        let values = Vec::with_capacity(blocks * BLOCK * size.div_ceil(LANES));
-        Self { size, keys: Vec::with_capacity(blocks * size), values }
-    }
-
     pub fn size(&self) -> usize {
         self.size
     }
 
     #[inline(always)]
-    pub fn keys(&self, block: usize) -> &[[T; LANES]] {
-        &self.keys[block * self.size..][..self.size]
+    fn block_len(&self) -> usize {
+        self.size + BLOCK * self.size.div_ceil(LANES)
     }
 
     #[inline(always)]
-    pub fn values(&self, block: usize) -> &[[T; LANES]] {
-        let len = BLOCK * self.size.div_ceil(LANES);
-        &self.values[block * len..][..len]
+    pub fn keys_and_values(&self, block: usize) -> (&[[T; LANES]], &[[T; LANES]]) {
+        let (segment, len) = (&self.segments[block / BLOCKS_IN_A_SEGMENT], self.block_len());
+        segment[block % BLOCKS_IN_A_SEGMENT * len..][..len].split_at(self.size)
     }
 
     #[inline(always)]
     fn store<S: Simd>(&mut self, simd: S, slot: usize, key: &[f32], value: &[f32]) {
-        let (block, vectors) = (slot / BLOCK, self.size.div_ceil(LANES));
-        if self.keys.len() <= block * self.size {
-            self.keys.resize((block + 1) * self.size, [T::default(); LANES]);
-            self.values.resize((block + 1) * BLOCK * vectors, [T::default(); LANES]);
+        let (block, len, token) = (slot / BLOCK, self.block_len(), slot % BLOCK);
+        while self.segments.len() <= block / BLOCKS_IN_A_SEGMENT {
+            self.segments.push(vec![[T::default(); LANES]; BLOCKS_IN_A_SEGMENT * len]);
         }
-        for (chunk, keys) in key.chunks(LANES).zip(self.keys[block * self.size..][..self.size].chunks_mut(LANES)) {
+        let segment = &mut self.segments[block / BLOCKS_IN_A_SEGMENT];
+        let (keys, values) = segment[block % BLOCKS_IN_A_SEGMENT * len..][..len].split_at_mut(self.size);
+        for (chunk, keys) in key.chunks(LANES).zip(keys.chunks_mut(LANES)) {
             for (element, lanes) in T::narrow(simd, load_padded(simd, chunk, 0.0)).into_iter().zip(keys) {
-                lanes[slot % BLOCK] = element;
+                lanes[token] = element;
             }
         }
-        for (chunk, lanes) in value.chunks(LANES).zip(&mut self.values[slot * vectors..]) {
+        for (chunk, lanes) in value.chunks(LANES).zip(&mut values[token * self.size.div_ceil(LANES)..]) {
             *lanes = T::narrow(simd, load_padded(simd, chunk, 0.0));
         }
     }
@@ -71,8 +68,8 @@ pub struct PagedCache<T> {
 }
 
 impl<T: Element> PagedCache<T> {
-    pub fn new(config: &Config, blocks: usize) -> Self {
-        let layer = |_| (0..config.kv_heads).map(|_| Head::new(config.head_size, blocks)).collect();
+    pub fn new(config: &Config) -> Self {
+        let layer = |_| (0..config.kv_heads).map(|_| Head { size: config.head_size, segments: Vec::new() }).collect();
         Self { config: config.clone(), layers: (0..config.layers).map(layer).collect(), level: Level::new() }
     }
 
@@ -97,15 +94,18 @@ impl<T: Element> PagedCache<T> {
         let mut rest = &mut by_head[..];
         let mut tasks = Vec::new();
         for head in 0..kv_heads {
-            for run in &batch.runs {
+            for (index, run) in batch.runs.iter().enumerate() {
+                let following = batch.runs.get(index + 1).map_or(&[][..], |next| &next.spans);
+                let shared = run.spans.iter().zip(following).take_while(|(own, next)| own.block == next.block).count();
                 for first in run.rows.clone().step_by(TASK_TOKENS) {
                     let rows = first..run.rows.end.min(first + TASK_TOKENS);
                     let out = rest.split_off_mut(..rows.len() * group_width).expect("the runs cover the rows once");
-                    tasks.push((head, &run.spans, rows, out));
+                    let upcoming = if rows.end == run.rows.end { &following[shared..] } else { &[] };
+                    tasks.push((head, &run.spans, upcoming, rows, out));
                 }
             }
         }
-        tasks.into_par_iter().for_each_init(Scratch::default, |scratch, (head, spans, rows, out)| {
+        tasks.into_par_iter().for_each_init(Scratch::default, |scratch, (head, spans, upcoming, rows, out)| {
             // The queries are prepared where their results will go.
             let scale = (head_size as f32).sqrt().recip();
             dispatch!(self.level, _ => for (row, out) in rows.clone().zip(out.chunks_mut(group_width)) {
@@ -116,6 +116,7 @@ impl<T: Element> PagedCache<T> {
             });
             let queries = Queries {
                 spans,
+                upcoming,
                 position: batch.positions[rows.start],
                 heads_in_group: heads / kv_heads,
                 window: self.config.windows[layer].unwrap_or(usize::MAX),

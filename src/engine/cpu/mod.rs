@@ -15,7 +15,7 @@ use candle_core::{Result, Storage, Tensor, WithDType, bail};
 
 pub(super) use cache::PagedCache;
 pub use matrix::PackedMatrix;
-pub use rowwise::{argmax, rms_norm, swiglu};
+pub use rowwise::{add, argmax, rms_norm, swiglu};
 
 /// Lends a contiguous CPU tensor's values, with no copy.
 pub(super) fn with_values<T: WithDType, R>(tensor: &Tensor, read: impl FnOnce(&[T]) -> R) -> Result<R> {

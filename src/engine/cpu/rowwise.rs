@@ -43,6 +43,15 @@ pub fn rms_norm(x: &[f32], weight: &[f32], epsilon: f32) -> Vec<f32> {
     )
 }
 
+/// Adds `other` to each row: it has a row for each, or a single one for all.
+pub fn add(x: &[f32], width: usize, other: &[f32]) -> Vec<f32> {
+    let mut sums = Vec::with_capacity(x.len());
+    for (row, other) in x.chunks(width).zip(other.chunks(width).cycle()) {
+        sums.extend(row.iter().zip(other).map(|(a, b)| a + b));
+    }
+    sums
+}
+
 /// `silu(gate) * up`, where a row is `width` gates and then `width` up projections.
 pub fn swiglu(x: &[f32], width: usize) -> Vec<f32> {
     #[inline(always)]

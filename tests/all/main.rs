@@ -1,0 +1,15 @@
+//! The tests that go through the real binary or the public library. They are one program, so that it is linked once.
+
+mod attacks;
+mod data;
+mod defenses;
+mod downloads;
+mod embedded;
+mod engine;
+mod reports;
+mod resume;
+mod scoring;
+mod served;
+mod suites;
+mod support;
+mod tiny;
