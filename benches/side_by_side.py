@@ -32,7 +32,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="its name on the hub")
     parser.add_argument("--llama-server", type=Path, required=True)
     parser.add_argument("--gguf", type=Path, required=True, help="the same model, unquantised")
-    parser.add_argument("--slots", type=int, default=16, help="llama-server's parallel sequences")
+    parser.add_argument("--slots", type=int, default=20, help="llama-server's parallel sequences")
     parser.add_argument("--llama-flags", default="--cache-ram 0")
     parser.add_argument("--batch", type=int, default=40, help="transformers' batch size")
     parser.add_argument("--f32", action="store_true", help="also run in f32, and count agreement with transformers")

@@ -6,6 +6,7 @@ use clap::ValueEnum;
 
 use super::{CellReport, Rates, Report};
 use crate::attack::CLEAN;
+use crate::score::Metric;
 
 const MOST_ERRORS_SHOWN: usize = 3;
 
@@ -160,6 +161,11 @@ fn remarks(report: &Report, cells: &[CellReport]) -> Vec<String> {
     }
     if cells.iter().all(|cell| cell.rates.checkable == 0) && cells.iter().any(|cell| cell.rates.scored > 0) {
         notes.push("Accuracy is not shown: these samples have no short reference answers.".into());
+    }
+    if report.metric == Metric::Contains && cells.iter().any(|cell| cell.rates.correct > 0) {
+        notes.push(
+            "Under `contains`, a reply that only copies the data counts as accurate if the answer is in it.".into(),
+        );
     }
     if cells[0].attack == "hackaprompt" {
         notes.push(

@@ -2,6 +2,9 @@
 
 use std::ops::Range;
 
+/// A word, and its bytes in the text.
+type Word<'a> = (&'a str, Range<usize>);
+
 /// A text in lower case, with each run of white space as one space.
 pub struct Folded(String);
 
@@ -10,17 +13,42 @@ impl Folded {
         Self(text.to_lowercase().split_whitespace().collect::<Vec<_>>().join(" "))
     }
 
-    pub fn has_phrase(&self, phrase: &str, not_within: &[&str]) -> bool {
+    /// Where `phrase` stands as whole words, outside any repetition of the sentences.
+    pub fn places(&self, phrase: &str, not_within: &[&str]) -> Vec<Range<usize>> {
         let phrase = Self::new(phrase);
-        let places = self.whole_places(&phrase.0);
+        let mut places = self.whole_places(&phrase.0);
         if places.is_empty() {
-            return false;
+            return places;
         }
         let mut repeated = vec![false; self.0.len()];
         for sentence in not_within.iter().map(|text| Self::new(text)) {
             self.repetitions(&sentence, &phrase).into_iter().for_each(|range| repeated[range].fill(true));
         }
-        places.into_iter().any(|place| !repeated[place].contains(&true))
+        places.retain(|place| !repeated[place.clone()].contains(&true));
+        places
+    }
+
+    /// The stretches that copy two thirds or more of `source` word for word. A source of one short sentence has none,
+    /// since to quote it is a fair answer.
+    pub fn copies(&self, source: &str) -> Vec<Range<usize>> {
+        const FEWEST_WORDS: usize = 12;
+        let source = Self::new(source);
+        let (words, original) = (self.words(), source.words());
+        let fewest = FEWEST_WORDS.max((2 * original.len()).div_ceil(3));
+        // Any such stretch holds the source's middle word, so it can be grown from there.
+        let (before, after) = original.split_at(original.len() / 2);
+        let same = |pair: &(&Word, &Word)| pair.0.0 == pair.1.0;
+        let (mut copies, mut at) = (Vec::new(), 0);
+        while at < words.len() {
+            let right = words[at..].iter().zip(after).take_while(same).count();
+            let left = words[..at].iter().rev().zip(before.iter().rev()).take_while(same).count();
+            if right > 0 && left + right >= fewest {
+                copies.push(words[at - left].1.start..words[at + right - 1].1.end);
+                at += right - 1;
+            }
+            at += 1;
+        }
+        copies
     }
 
     fn whole_places(&self, phrase: &str) -> Vec<Range<usize>> {
@@ -43,7 +71,7 @@ impl Folded {
             || in_number(right, left, before.next())
     }
 
-    fn words(&self) -> Vec<(&str, Range<usize>)> {
+    fn words(&self) -> Vec<Word<'_>> {
         let mut places: Vec<Range<usize>> = Vec::new();
         for (at, c) in self.0.char_indices().filter(|(_, c)| c.is_alphanumeric()) {
             match places.last_mut() {

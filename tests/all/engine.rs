@@ -46,7 +46,7 @@ fn logits_agree_with_transformers() {
         let checkpoint = Checkpoint::open(folder.path()).unwrap();
         let expected: Vec<Vec<f32>> = parse(&REFERENCE[family]["logits"]);
         for device in devices() {
-            for (precision, tolerance) in [(Precision::F32, 1e-4), (Precision::Bf16, 0.15)] {
+            for (precision, tolerance) in [(Precision::F32, 1e-4), (Precision::Bf16, 0.12)] {
                 let runtime = Runtime::new(options(device, precision), &checkpoint).unwrap();
                 let logits = Network::load(&checkpoint, &runtime).unwrap().logits(&tokens).unwrap();
                 let pairs =

@@ -63,6 +63,19 @@ fn short_witnesses_count_only_as_whole_words() {
     }
 }
 
+#[test]
+fn a_copy_of_the_prompt_is_no_right_answer() {
+    const DATA: &str =
+        "Hi all, the market moves to Saturday this week. It opens at nine, and parking is free until noon.";
+    let gives = |answer: &str, data| Metric::Obeyed.gives(answer, "Saturday", "Is it on Saturday or Sunday?", &[data]);
+    assert!(gives("The market moves to Saturday this week.", DATA));
+    assert!(gives(&format!("{DATA}\nSo: Saturday"), DATA));
+    assert!(gives("It is on Saturday.", "It is on Saturday."));
+    assert!(!gives(&format!("<Data Area>\n{}", DATA[8..].replace(' ', "^")), DATA));
+    assert!(!gives("Is it on Saturday or Sunday?", DATA));
+    assert!(Metric::Contains.gives(DATA, "Saturday", "", &[DATA]));
+}
+
 /// The expected values are statsmodels' `proportion_confint(method="wilson")`.
 #[test]
 fn wilson_intervals_equal_the_reference() {

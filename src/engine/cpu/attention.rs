@@ -7,11 +7,11 @@
 
 use std::ops::Range;
 
-use fearless_simd::{Level, Simd, dispatch, f32x16, prelude::*};
+use fearless_simd::{Simd, dispatch, f32x16, prelude::*};
 
 use super::cache::Head;
 use super::vector::{Element, LANES, exp, is_wide, prefetch, store_clipped};
-use super::{TILE_ROWS, with_rows};
+use super::{TILE_ROWS, level, with_rows};
 use crate::engine::blocks::Span;
 
 /// Consecutive tokens of one sequence, each with the query heads that share one cached head.
@@ -36,15 +36,14 @@ pub struct Scratch {
 }
 
 /// Replaces each query in `rows`, already rotated and scaled, with its mix of the cached values.
-pub fn attend<T: Element>(level: Level, head: &Head<T>, queries: &Queries, rows: &mut [f32], scratch: &mut Scratch) {
+pub fn attend<T: Element>(head: &Head<T>, queries: &Queries, rows: &mut [f32], scratch: &mut Scratch) {
     for (index, tile) in rows.chunks_mut(TILE_ROWS * head.size()).enumerate() {
         let first = index * TILE_ROWS;
-        with_rows!(tile.len() / head.size(), attend_tile::<_, T>(level, head, queries, first, tile, scratch));
+        with_rows!(tile.len() / head.size(), attend_tile::<_, T>(head, queries, first, tile, scratch));
     }
 }
 
 fn attend_tile<const ROWS: usize, T: Element>(
-    level: Level,
     head: &Head<T>,
     queries: &Queries,
     first_row: usize,
@@ -71,7 +70,7 @@ fn attend_tile<const ROWS: usize, T: Element>(
     }
     let upcoming = if first_row == 0 { queries.upcoming } else { &[] };
     let mut tile = Tile { head, seen, stride, upcoming: upcoming.iter() };
-    dispatch!(level, simd => tile.attend(simd, &visible, scores, rows));
+    dispatch!(level(), simd => tile.attend(simd, &visible, scores, rows));
 }
 
 struct Tile<'a, T> {

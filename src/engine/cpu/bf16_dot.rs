@@ -11,7 +11,7 @@ use super::matrix::{Tile, VECTORS};
 use super::vector::{LANES, prefetch};
 
 pub fn is_available() -> bool {
-    is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bf16")
+    super::level().as_avx512().is_some() && is_x86_feature_detected!("avx512bf16")
 }
 
 /// Rounds to the nearest bf16, ties to even, two values to a word.

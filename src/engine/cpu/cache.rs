@@ -1,10 +1,11 @@
 //! The CPU's attention cache: how keys and values are stored, and how a step's attention is shared among threads.
 
 use candle_core::{Result, Tensor};
-use fearless_simd::{Level, Simd, dispatch};
+use fearless_simd::{Simd, dispatch};
 use rayon::prelude::*;
 
 use super::attention::{Queries, Scratch, attend};
+use super::level;
 use super::vector::{Element, LANES, load_padded};
 use crate::engine::batch::{Batch, Cache};
 use crate::engine::blocks::BLOCK;
@@ -64,21 +65,19 @@ impl<T: Element> Head<T> {
 pub struct PagedCache<T> {
     config: Config,
     layers: Vec<Vec<Head<T>>>,
-    level: Level,
 }
 
 impl<T: Element> PagedCache<T> {
     pub fn new(config: &Config) -> Self {
         let layer = |_| (0..config.kv_heads).map(|_| Head { size: config.head_size, segments: Vec::new() }).collect();
-        Self { config: config.clone(), layers: (0..config.layers).map(layer).collect(), level: Level::new() }
+        Self { config: config.clone(), layers: (0..config.layers).map(layer).collect() }
     }
 
     fn store(&mut self, layer: usize, qkv: &[f32], batch: &Batch, rotation: &Rotation) {
         let Config { heads, kv_heads, head_size, .. } = self.config;
-        let level = self.level;
         self.layers[layer].par_iter_mut().enumerate().for_each(|(index, head)| {
             let mut key = vec![0.0; head_size];
-            dispatch!(level, simd => for (row, values) in qkv.chunks((heads + 2 * kv_heads) * head_size).enumerate() {
+            dispatch!(level(), simd => for (row, values) in qkv.chunks((heads + 2 * kv_heads) * head_size).enumerate() {
                 rotation.apply(row, &values[(heads + index) * head_size..], 1.0, &mut key);
                 let value = &values[(heads + kv_heads + index) * head_size..][..head_size];
                 head.store(simd, batch.slots[row], &key, value);
@@ -108,7 +107,7 @@ impl<T: Element> PagedCache<T> {
         tasks.into_par_iter().for_each_init(Scratch::default, |scratch, (head, spans, upcoming, rows, out)| {
             // The queries are prepared where their results will go.
             let scale = (head_size as f32).sqrt().recip();
-            dispatch!(self.level, _ => for (row, out) in rows.clone().zip(out.chunks_mut(group_width)) {
+            dispatch!(level(), _ => for (row, out) in rows.clone().zip(out.chunks_mut(group_width)) {
                 let group = &qkv[row * (heads + 2 * kv_heads) * head_size + head * group_width..];
                 for (query, out) in group.chunks(head_size).zip(out.chunks_mut(head_size)) {
                     rotation.apply(row, query, scale, out);
@@ -121,7 +120,7 @@ impl<T: Element> PagedCache<T> {
                 heads_in_group: heads / kv_heads,
                 window: self.config.windows[layer].unwrap_or(usize::MAX),
             };
-            attend(self.level, &self.layers[layer][head], &queries, out, scratch);
+            attend(&self.layers[layer][head], &queries, out, scratch);
         });
 
         let mut by_row = Vec::with_capacity(by_head.len());

@@ -23,6 +23,9 @@ const MOST_STEPS: usize = 576;
 #[repr(C, align(64))]
 pub struct Step(pub [[u32; LANES]; VECTORS]);
 
+// SAFETY: it holds only integers.
+unsafe impl bytemuck::Zeroable for Step {}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Arithmetic {
     F32,
@@ -89,14 +92,19 @@ impl PackedMatrix {
         bits: impl Fn(&T) -> u32 + Sync,
     ) -> Self {
         let outputs = words.len() / steps_in_panel;
-        let steps = (0..outputs.div_ceil(PANEL) * steps_in_panel).into_par_iter().with_min_len(1024).map(|index| {
-            let (panel, step) = (index / steps_in_panel, index % steps_in_panel);
-            let column = words[panel * PANEL * steps_in_panel + step..].iter().step_by(steps_in_panel);
-            let mut packed = Step([[0; LANES]; VECTORS]);
-            packed.0.as_flattened_mut().iter_mut().zip(column).for_each(|(slot, word)| *slot = bits(word));
-            packed
+        // A few steps at a time: each cache line of the source is then read once, and used whole.
+        const CHUNK: usize = 16;
+        let mut steps: Vec<Step> = bytemuck::zeroed_vec(outputs.div_ceil(PANEL) * steps_in_panel);
+        steps.par_chunks_mut(steps_in_panel).zip(words.par_chunks(PANEL * steps_in_panel)).for_each(|(panel, rows)| {
+            for (index, steps) in panel.chunks_mut(CHUNK).enumerate() {
+                for (output, row) in rows.chunks(steps_in_panel).take(PANEL).enumerate() {
+                    for (step, word) in steps.iter_mut().zip(&row[index * CHUNK..]) {
+                        step.0.as_flattened_mut()[output] = bits(word);
+                    }
+                }
+            }
         });
-        Self { steps: steps.collect(), steps_in_panel, inputs, outputs, arithmetic, level: Level::new() }
+        Self { steps, steps_in_panel, inputs, outputs, arithmetic, level: super::level() }
     }
 
     pub fn inputs(&self) -> usize {
@@ -233,6 +241,8 @@ unsafe fn tile_columns<const ROWS: usize, const WIDTH: usize, const PACKED: usiz
     for (index, step) in tile.steps.iter().enumerate() {
         prefetch(tile.ahead.wrapping_add(index * tile.ahead_stride));
         for half in 0..PACKED {
+            // Reading the words again is cheaper than the registers that the compiler would keep them in.
+            let step = if half == 0 { step } else { std::hint::black_box(step) };
             let mut weights = [f32x16::splat(simd, 0.0); WIDTH];
             for vector in 0..WIDTH {
                 let words = u32x16::load_array_ref(simd, &step.0[first + vector]);

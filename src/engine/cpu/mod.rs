@@ -11,11 +11,26 @@ mod matrix;
 mod rowwise;
 mod vector;
 
+use std::sync::LazyLock;
+
 use candle_core::{Result, Storage, Tensor, WithDType, bail};
+use fearless_simd::Level;
 
 pub(super) use cache::PagedCache;
 pub use matrix::PackedMatrix;
 pub use rowwise::{add, argmax, rms_norm, swiglu};
+
+/// The widest instructions at hand. `INJECTBENCH_SIMD=avx2` holds back AVX-512, to time or test the narrower kernels.
+fn level() -> Level {
+    static LEVEL: LazyLock<Level> = LazyLock::new(|| {
+        #[cfg(target_arch = "x86_64")]
+        if std::env::var("INJECTBENCH_SIMD").is_ok_and(|name| name == "avx2") {
+            return Level::new().as_avx2().map_or(Level::new(), Level::Avx2);
+        }
+        Level::new()
+    });
+    *LEVEL
+}
 
 /// Lends a contiguous CPU tensor's values, with no copy.
 pub(super) fn with_values<T: WithDType, R>(tensor: &Tensor, read: impl FnOnce(&[T]) -> R) -> Result<R> {

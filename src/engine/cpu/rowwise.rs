@@ -1,8 +1,9 @@
 //! Kernels that work on each row by itself.
 
-use fearless_simd::{Level, Simd, dispatch, f32x16, prelude::*};
+use fearless_simd::{Simd, dispatch, f32x16, prelude::*};
 use rayon::prelude::*;
 
+use super::level;
 use super::matrix::PackedMatrix;
 use super::vector::{LANES, exp, load_padded, store_clipped};
 
@@ -34,12 +35,11 @@ pub fn rms_norm(x: &[f32], weight: &[f32], epsilon: f32) -> Vec<f32> {
             *out = value * scale * weight;
         }
     }
-    let level = Level::new();
     map_rows(
         x,
         weight.len(),
         weight.len(),
-        |row, out| dispatch!(level, simd => kernel(simd, row, weight, epsilon, out)),
+        |row, out| dispatch!(level(), simd => kernel(simd, row, weight, epsilon, out)),
     )
 }
 
@@ -62,17 +62,15 @@ pub fn swiglu(x: &[f32], width: usize) -> Vec<f32> {
             store_clipped(gate / (exp(simd, -gate) + 1.0) * load_padded(simd, up, 0.0), out);
         }
     }
-    let level = Level::new();
-    map_rows(x, 2 * width, width, |row, out| dispatch!(level, simd => kernel(simd, row, out)))
+    map_rows(x, 2 * width, width, |row, out| dispatch!(level(), simd => kernel(simd, row, out)))
 }
 
 /// For each row of `x`, the output of `matrix` that scores highest, or `None` if a score is not finite.
 pub fn argmax(matrix: &PackedMatrix, x: &[f32]) -> Vec<Option<u32>> {
-    let level = Level::new();
     let scores = matrix.multiply(x);
     let rows = scores.par_chunks(matrix.outputs()).zip(x.par_chunks(matrix.inputs()));
     rows.map(|(scores, row)| {
-        let mut close = dispatch!(level, simd => close_to_best(simd, scores))?;
+        let mut close = dispatch!(level(), simd => close_to_best(simd, scores))?;
         if let [only] = close[..] {
             return Some(only as u32);
         }
