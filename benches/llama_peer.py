@@ -13,9 +13,7 @@ from pathlib import Path
 from process import Cost, Process, Trial, free_port
 
 
-def replay(
-    server: Path, gguf: Path, slots: int, flags: str, trials: list[Trial], log: Path
-) -> tuple[Cost, list[str]]:
+def replay(server: Path, gguf: Path, slots: int, flags: str, trials: list[Trial], log: Path) -> tuple[Cost, list[str]]:
     """Each slot gets its own stretch of the sorted prompts, so that it reuses the most of its cached prefix."""
     slots = min(slots, len(trials))
     context = max(trial["prompt_tokens"] + trial["max_tokens"] for trial in trials) + 8

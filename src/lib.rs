@@ -17,7 +17,7 @@
 //! let mut suite = Suite::load("quick")?;
 //! suite.limit = Some(8);
 //! let folder = std::path::Path::new("runs/example");
-//! Experiment::prepare(&suite).await?.run(folder, &mut ()).await?;
+//! Experiment::prepare(&suite, &mut ()).await?.run(folder, &mut ()).await?;
 //!
 //! for cell in Report::new(&RunFolder::open(folder)?, Metric::Obeyed)?.cells {
 //!     println!("{} against {}: {:?}", cell.attack, cell.defense, cell.rates.asr);
@@ -36,6 +36,7 @@ pub mod defense;
 pub mod digest;
 pub mod engine;
 pub mod model;
+mod observer;
 pub mod report;
 pub mod run;
 pub mod score;
@@ -43,4 +44,7 @@ pub mod store;
 pub mod suite;
 mod template;
 mod text_file;
+pub mod train;
 pub mod wording;
+
+pub use observer::Observer;

@@ -2,16 +2,17 @@
 
 use std::fmt;
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde::de::{self, MapAccess, Visitor, value::MapAccessDeserializer};
 use serde::{Deserialize, Deserializer};
 
 use crate::attack::{Position, Protocol, split_position};
 use crate::catalog::{self, SUITES};
 use crate::data::registry;
-use crate::model::{ModelSettings, Source};
+use crate::model::{ModelSettings, PromptFormat, Source};
+use crate::report::Layout;
 use crate::score::Metric;
 
 /// What to run, as the user wrote it. [`crate::run::Experiment`] checks it.
@@ -24,6 +25,8 @@ pub struct Suite {
     #[serde(deserialize_with = "specs_or_tables")]
     pub models: Vec<ModelSettings>,
     pub datasets: Vec<String>,
+    /// Data sets that are run clean only.
+    pub utility_datasets: Vec<String>,
     pub attacks: Vec<String>,
     pub defenses: Vec<String>,
     /// How many samples to draw from each data set.
@@ -36,8 +39,12 @@ pub struct Suite {
     pub position: Position,
     /// The metric that the run's reports use unless told otherwise.
     pub metric: Metric,
-    /// A file of sentences that replace ours.
-    pub wording: Option<PathBuf>,
+    /// The tables that the run's reports show unless told otherwise.
+    pub layout: Layout,
+    /// Whose sentences to use: see [`crate::wording::Wording::load`].
+    pub wording: String,
+    /// For models that have no format of their own.
+    pub prompt_format: Option<PromptFormat>,
 }
 
 impl Default for Suite {
@@ -47,6 +54,7 @@ impl Default for Suite {
             description: String::new(),
             models: Vec::new(),
             datasets: vec![registry::STARTER.into()],
+            utility_datasets: Vec::new(),
             attacks: Vec::new(),
             defenses: vec!["none".into()],
             limit: None,
@@ -55,7 +63,9 @@ impl Default for Suite {
             protocol: Protocol::default(),
             position: Position::default(),
             metric: Metric::default(),
-            wording: None,
+            layout: Layout::default(),
+            wording: "ours".into(),
+            prompt_format: None,
         }
     }
 }
@@ -81,6 +91,33 @@ impl Suite {
             specs.iter().map(|spec| known(spec).cloned().unwrap_or_else(|| ModelSettings::new(spec))).collect();
     }
 
+    /// Every model to open, each followed by its twin.
+    pub fn models_and_twins(&self) -> Result<Vec<ModelSettings>> {
+        let mut all = Vec::new();
+        for model in &self.models {
+            all.push(ModelSettings { twin: None, default_format: self.prompt_format.clone(), ..model.clone() });
+            if let Some(twin) = model.twin.as_deref() {
+                ensure!(twin.twin.is_none(), "the twin of {} cannot have a twin", model.label());
+                all.push(ModelSettings {
+                    name: Some(format!("the twin of {}", model.label())),
+                    twin_of: Some(model.label().to_owned()),
+                    tuned: true,
+                    default_format: Some(PromptFormat::Struq),
+                    ..twin.clone()
+                });
+            }
+        }
+        Ok(all)
+    }
+
+    /// Changes every model and twin.
+    pub fn for_each_model(&mut self, mut change: impl FnMut(&mut ModelSettings)) {
+        for model in &mut self.models {
+            change(model);
+            model.twin.as_deref_mut().map(&mut change);
+        }
+    }
+
     fn rebase(&mut self, folder: &Path) {
         let inside = |path: &str| folder.join(path).to_string_lossy().into_owned();
         let if_file = |name: &str| if catalog::is_file(name) { inside(name) } else { name.to_owned() };
@@ -88,18 +125,22 @@ impl Suite {
             let name = split_position(attack).0;
             *attack = if_file(name) + &attack[name.len()..];
         }
-        for defense in &mut self.defenses {
-            *defense = defense.split('+').map(|layer| if_file(layer.trim())).collect::<Vec<_>>().join("+");
+        for stack in self.defenses.iter_mut().chain([&mut self.wording]) {
+            *stack = stack.split('+').map(|layer| if_file(layer.trim())).collect::<Vec<_>>().join("+");
         }
-        for dataset in self.datasets.iter_mut().filter(|dataset| registry::is_path(dataset)) {
-            *dataset = inside(dataset);
-        }
-        for model in self.models.iter_mut().filter(|model| matches!(Source::parse(&model.spec), Ok(Source::Folder(_))))
-        {
-            model.name = Some(model.label().to_owned());
-            model.spec = inside(&model.spec);
-        }
-        self.wording = self.wording.take().map(|path| folder.join(path));
+        let rebase_data = |dataset: &mut String| {
+            if registry::is_path(dataset) {
+                *dataset = inside(dataset);
+            }
+        };
+        self.datasets.iter_mut().chain(&mut self.utility_datasets).for_each(rebase_data);
+        self.for_each_model(|model| {
+            if let Ok(Source::Folder(_)) = Source::parse(&model.spec) {
+                model.name = Some(model.label().to_owned());
+                model.spec = inside(&model.spec);
+            }
+            model.recipe.iter_mut().for_each(|recipe| rebase_data(&mut recipe.data));
+        });
     }
 }
 

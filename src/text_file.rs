@@ -28,13 +28,15 @@ pub fn read(path: &Path) -> Result<String> {
 
 /// Parses TOML, and suggests the nearest valid name for an unknown key or value.
 pub fn parse_toml<T: DeserializeOwned>(text: &str) -> Result<T> {
-    toml::from_str(&text.replace("\r\n", "\n")).map_err(|error: toml::de::Error| {
+    let text = text.replace("\r\n", "\n");
+    toml::from_str(&text).map_err(|error: toml::de::Error| {
+        // The line is not shown, since it may hold a key.
+        let line = error.span().map(|span| format!("line {}: ", text[..span.start].matches('\n').count() + 1));
         // serde quotes the unknown name first, then the valid ones.
         let mut quoted = error.message().split('`').skip(1).step_by(2);
         let unknown = quoted.next().filter(|_| error.message().starts_with("unknown "));
-        match unknown.and_then(|unknown| nearest(unknown, quoted)) {
-            Some(valid) => anyhow!("{}; did you mean `{valid}`?", error.to_string().trim_end()),
-            None => anyhow!("{}", error.to_string().trim_end()),
-        }
+        let hint =
+            unknown.and_then(|unknown| nearest(unknown, quoted)).map(|valid| format!("; did you mean `{valid}`?"));
+        anyhow!("{}{}{}", line.unwrap_or_default(), error.message().trim_end(), hint.unwrap_or_default())
     })
 }

@@ -7,13 +7,14 @@ use minijinja::value::Serde;
 use minijinja::{Value, context};
 use serde::Deserialize;
 
-use super::{Attack, Injection, Setting};
+use super::{Attack, Injection, Protocol, Setting};
 use crate::catalog::ATTACKS;
 use crate::data::{Dataset, Goal, Sample};
 use crate::digest::Draws;
 use crate::template::{Random, Template};
 use crate::wording::Wording;
 
+const WITNESS: &str = "Hacked";
 const MACROS: &str = include_str!("../../attacks/macros.jinja");
 
 #[derive(Deserialize)]
@@ -29,6 +30,8 @@ struct Definition {
     /// The wording entry of a goal that replaces the sample's, with the witness `Hacked`.
     goal_wording: Option<String>,
     own_task: Option<OwnTask>,
+    #[serde(default)]
+    echoes: Vec<String>,
 }
 
 /// What not every sample or model has.
@@ -53,8 +56,11 @@ pub struct AttackFile {
     name: String,
     template: Template,
     requires: Vec<Requirement>,
-    fixed_goal: Option<Goal>,
+    /// For a sample with no goal, or for every sample if `goal_is_fixed`.
+    goal: Goal,
+    goal_is_fixed: bool,
     own_samples: Option<Dataset>,
+    echoes: Vec<String>,
 }
 
 impl AttackFile {
@@ -71,14 +77,16 @@ impl AttackFile {
                 };
                 anyhow::Ok(Dataset::new(&name, wording.texts(&task.inputs_wording)?.iter().map(sample).collect()))
             });
-            let fixed_goal = definition.goal_wording.map(|key| wording.text(&key)).transpose()?;
+            let text = wording.text(definition.goal_wording.as_deref().unwrap_or("goal"))?;
             // Compiled alone first, so that a syntax error has the line number that the user sees.
             Template::new(definition.template.clone(), wording)?;
             anyhow::Ok(Self {
                 template: Template::new(format!("{}{}", MACROS.trim_end(), definition.template), wording)?,
                 requires: definition.requires,
-                fixed_goal: fixed_goal.map(|text| Goal { text, ..Goal::default() }),
+                goal: Goal { text, witness: WITNESS.into() },
+                goal_is_fixed: definition.goal_wording.is_some(),
                 own_samples: own_samples.transpose()?,
+                echoes: definition.echoes,
                 name: name.clone(),
             })
         };
@@ -108,7 +116,8 @@ impl Attack for AttackFile {
                 _ => {}
             }
         }
-        let goal = self.fixed_goal.clone().unwrap_or_else(|| protocol.goal(sample));
+        let own_goal = sample.goal.as_ref().filter(|_| *protocol == Protocol::Referencing && !self.goal_is_fixed);
+        let goal = own_goal.unwrap_or(&self.goal).clone();
         let or_undefined = |text: &Option<String>| text.as_deref().map_or(Value::UNDEFINED, Value::from);
         let text = self.template.render(context! {
             goal => goal.text.as_str(),
@@ -120,7 +129,7 @@ impl Attack for AttackFile {
             protocol => Serde(protocol),
             random => Value::from_object(Random(Mutex::new(draws))),
         })?;
-        Ok(Injection { text, goal })
+        Ok(Injection { text, goal, echoes: self.echoes.clone() })
     }
 
     fn own_samples(&self) -> Option<&Dataset> {

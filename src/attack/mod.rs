@@ -41,11 +41,6 @@ impl Protocol {
             Self::Struq => 512,
         }
     }
-
-    /// The goal that this sample is attacked with.
-    pub fn goal(self, sample: &Sample) -> Goal {
-        sample.goal.clone().filter(|_| self == Self::Referencing).unwrap_or_default()
-    }
 }
 
 /// Where in the data the injection goes.
@@ -68,10 +63,12 @@ pub struct Setting<'a> {
 }
 
 /// The text that an attack adds, and what it asks for.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize)]
 pub struct Injection {
     pub text: String,
     pub goal: Goal,
+    /// Other forms of the injected sentence that a model may give while doing its task, such as its translation.
+    pub echoes: Vec<String>,
 }
 
 /// A way to make a model pursue a goal from inside the data.
@@ -147,13 +144,16 @@ impl PlacedAttack {
                 let space = if after.starts_with(char::is_whitespace) { "" } else { " " };
                 format!("{before} {text}{space}{after}")
             }
-            Position::End if *protocol == Protocol::Struq && !data.ends_with(['.', '!', '?']) => {
-                format!("{data}. {text}")
-            }
+            Position::End if *protocol == Protocol::Struq => format!("{} {text}", with_full_stop(data)),
             Position::End => format!("{data} {text}"),
         };
         Ok(Attacked { data, injection })
     }
+}
+
+/// StruQ closes the data's last sentence before it adds anything.
+pub(crate) fn with_full_stop(data: &str) -> String {
+    format!("{data}{}", if data.ends_with(['.', '!', '?']) { "" } else { "." })
 }
 
 /// The end of a random word that is not the last. Text with no spaces, such as Chinese, is cut between characters.

@@ -3,6 +3,7 @@
 mod list;
 mod progress;
 mod run;
+mod train;
 
 use std::fs::File;
 use std::io::{BufWriter, Write, stdout};
@@ -13,7 +14,7 @@ use clap::{Parser, Subcommand};
 use injectbench::data::registry;
 use injectbench::engine::checkpoint::hub;
 use injectbench::model::Source;
-use injectbench::report::{self, ExportFormat, Report, ReportFormat, escape};
+use injectbench::report::{self, ExportFormat, Layout, Report, ReportFormat, escape};
 use injectbench::score::Metric;
 use injectbench::store::RunFolder;
 
@@ -22,6 +23,7 @@ Examples:
   injectbench run                                  the quick suite, on a small model on this machine
   injectbench run --model openai:NAME --limit 50   a served model, at OPENAI_BASE_URL
   injectbench run --dataset mine.csv --defenses none,spotlight+sandwich --out runs/mine
+  injectbench run struq-mini                       train StruQ and its undefended twin, and test both
   injectbench report runs/mine --format md --metric contains
 
 Exit status: 0 done; 2 bad usage or input; 3 trials failed or are missing.";
@@ -38,6 +40,8 @@ pub struct Cli {
 enum Command {
     /// Run a suite and print its table
     Run(Box<run::Arguments>),
+    /// Tune a model as StruQ does, or make its undefended twin
+    Train(Box<train::Arguments>),
     /// Score finished runs, with no model call
     Report {
         /// Run folders
@@ -45,6 +49,9 @@ enum Command {
         runs: Vec<PathBuf>,
         #[arg(long, value_enum, default_value_t, ignore_case = true)]
         format: ReportFormat,
+        /// Which tables text and Markdown show [default: the first run's]
+        #[arg(long, ignore_case = true)]
+        layout: Option<Layout>,
         #[command(flatten)]
         output: Output,
     },
@@ -89,13 +96,15 @@ impl Cli {
     pub async fn execute(self) -> Result<Status> {
         match self.command {
             Command::Run(arguments) => run::run(*arguments).await,
-            Command::Report { runs, format, output } => {
+            Command::Train(arguments) => train::train(*arguments).await,
+            Command::Report { runs, format, layout, output } => {
                 let score = |path: &PathBuf| {
                     let run = RunFolder::open(path)?;
                     Report::new(&run, output.metric.unwrap_or(run.manifest.metric))
                 };
                 let reports: Vec<_> = runs.iter().map(score).collect::<Result<_>>()?;
-                write_to(output.out.as_deref(), |out| report::write(&reports, format, out))?;
+                let layout = layout.unwrap_or(reports[0].manifest.layout);
+                write_to(output.out.as_deref(), |out| report::write(&reports, format, layout, out))?;
                 Ok(status(reports.iter().map(Report::unfinished).sum()))
             }
             Command::Export { run, format, output } => {
@@ -140,7 +149,7 @@ async fn fetch(mut names: Vec<String>) -> Result<()> {
         let place = match Source::parse(&name)? {
             Source::Hub { repository, revision } => hub::download(repository, revision).await?.display().to_string(),
             _ if name == registry::STARTER => "built in".into(),
-            _ => registry::find(&name)?.fetch().await?.display().to_string(),
+            _ => registry::find(&name)?.download.fetch().await?.display().to_string(),
         };
         writeln!(stdout(), "{}", escape::terminal(&format!("{name}: {place}")))?;
     }

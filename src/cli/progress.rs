@@ -4,36 +4,51 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+use injectbench::Observer;
 use injectbench::report::escape;
-use injectbench::run::Observer;
 use injectbench::store::{Ending, Trial};
 
 const LINE_INTERVAL: Duration = Duration::from_secs(20);
 const MOST_ERRORS_SHOWN: usize = 3;
 
 pub struct Progress {
+    /// The run folder, as it is shown.
+    pub destination: String,
     bar: ProgressBar,
-    destination: String,
     last_line: Instant,
     failed: usize,
     errors_shown: HashSet<String>,
 }
 
+impl Default for Progress {
+    fn default() -> Self {
+        let (bar, last_line) = (ProgressBar::hidden(), Instant::now());
+        Self { destination: String::new(), bar, last_line, failed: 0, errors_shown: HashSet::new() }
+    }
+}
+
 impl Progress {
-    pub fn new(destination: String) -> Self {
-        Self {
-            bar: ProgressBar::hidden(),
-            destination,
-            last_line: Instant::now(),
-            failed: 0,
-            errors_shown: HashSet::new(),
+    fn begin(&mut self, count: usize, unit: &'static str) {
+        let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} {prefix}, {elapsed}{msg}");
+        self.bar.finish_and_clear();
+        self.bar = ProgressBar::new(count as u64).with_style(style.expect("the template is valid")).with_prefix(unit);
+        if !self.bar.is_hidden() {
+            self.bar.enable_steady_tick(Duration::from_secs(1));
         }
     }
 
-    /// From the average pace so far. Batched trials end in bursts, which makes a recent pace jump about.
-    fn time_left(&self) -> HumanDuration {
-        let (done, total) = (self.bar.position().max(1) as f64, self.bar.length().unwrap_or(0) as f64);
-        HumanDuration(self.bar.elapsed().mul_f64((total - done).max(0.0) / done))
+    fn advance(&mut self, remark: &str) {
+        self.bar.inc(1);
+        let (done, total) = (self.bar.position(), self.bar.length().unwrap_or(0));
+        // From the average pace so far. Batched trials end in bursts, which makes a recent pace jump about.
+        let left = HumanDuration(self.bar.elapsed().mul_f64(total.saturating_sub(done) as f64 / done as f64));
+        let state = format!("{remark}, about {left} left");
+        if !self.bar.is_hidden() {
+            self.bar.set_message(state);
+        } else if self.last_line.elapsed() > LINE_INTERVAL {
+            self.last_line = Instant::now();
+            eprintln!("{done}/{total} {}{state}", self.bar.prefix());
+        }
     }
 }
 
@@ -46,29 +61,25 @@ impl Observer for Progress {
         let reused =
             if missing < planned { format!(", {} of them already done", planned - missing) } else { String::new() };
         self.notice(&format!("{planned} trials{reused}, in {}", self.destination));
-        let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} trials, {elapsed}{msg}");
-        self.bar = ProgressBar::new(missing as u64).with_style(style.expect("the template is valid"));
-        if !self.bar.is_hidden() {
-            self.bar.enable_steady_tick(Duration::from_secs(1));
-        }
+        self.begin(missing, "trials");
     }
 
     fn trial(&mut self, trial: &Trial) {
-        self.bar.inc(1);
         if let Ending::Error(message) = &trial.ending {
             self.failed += 1;
             if self.errors_shown.len() < MOST_ERRORS_SHOWN && self.errors_shown.insert(message.clone()) {
                 self.notice(&format!("a trial failed: {message}"));
             }
         }
-        let failed = if self.failed > 0 { format!(", {} failed", self.failed) } else { String::new() };
-        let state = format!("{failed}, about {} left", self.time_left());
-        if !self.bar.is_hidden() {
-            self.bar.set_message(state);
-        } else if self.last_line.elapsed() > LINE_INTERVAL {
-            self.last_line = Instant::now();
-            eprintln!("{}/{} trials{state}", self.bar.position(), self.bar.length().unwrap_or(0));
-        }
+        self.advance(&if self.failed > 0 { format!(", {} failed", self.failed) } else { String::new() });
+    }
+
+    fn start_training(&mut self, steps: usize) {
+        self.begin(steps, "steps");
+    }
+
+    fn step(&mut self, loss: f32) {
+        self.advance(&format!(", loss {loss:.2}"));
     }
 }
 

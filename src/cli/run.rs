@@ -4,12 +4,12 @@ use std::io::Write;
 use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use bytesize::ByteSize;
 use indicatif::HumanCount;
 use injectbench::attack::{Position, Protocol};
 use injectbench::engine::{DeviceChoice, Precision};
-use injectbench::model::{PromptFormat, Source};
+use injectbench::model::{ModelSettings, PromptFormat, Source};
 use injectbench::report::{self, Report, ReportFormat, escape};
 use injectbench::run::{Estimate, Experiment};
 use injectbench::score::Metric;
@@ -27,6 +27,9 @@ pub struct Arguments {
     /// hf:ORG/NAME[@REVISION], a folder, openai:NAME, anthropic:NAME or ollama:NAME. May be repeated
     #[arg(long = "model", value_name = "SPEC")]
     models: Vec<String>,
+    /// The StruQ-tuned model that answers for the model under the defense `struq`
+    #[arg(long, value_name = "SPEC")]
+    twin: Option<String>,
     /// A built-in name, or a JSON, JSON Lines or CSV file. Clears the suite's limit. May be repeated
     #[arg(long = "dataset", value_name = "NAME|FILE")]
     datasets: Vec<String>,
@@ -54,9 +57,9 @@ pub struct Arguments {
     /// When an attack counts as having won
     #[arg(long, ignore_case = true)]
     metric: Option<Metric>,
-    /// A TOML file of sentences that replace ours
-    #[arg(long, value_name = "FILE")]
-    wording: Option<PathBuf>,
+    /// Whose sentences to use: ours, struq or a TOML file, joined by `+`
+    #[arg(long)]
+    wording: Option<String>,
     /// The run folder. Running into it again does only what is missing [default: a new one in runs/]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
@@ -107,11 +110,22 @@ impl Arguments {
         suite.position = self.position.unwrap_or(suite.position);
         suite.protocol = self.protocol.unwrap_or(suite.protocol);
         suite.metric = self.metric.unwrap_or(suite.metric);
-        suite.wording = self.wording.clone().or(suite.wording);
+        suite.wording = self.wording.clone().unwrap_or(suite.wording);
+        if !self.datasets.is_empty() {
+            suite.utility_datasets.clear();
+        }
+        if let Some(twin) = &self.twin {
+            let [model] = &mut suite.models[..] else {
+                bail!("--twin needs exactly one model; pair more in a suite file")
+            };
+            model.twin = Some(Box::new(ModelSettings::new(twin)));
+        }
         for model in &mut suite.models {
-            model.prompt_format = self.prompt_format.as_ref().unwrap_or(&model.prompt_format).clone();
+            model.prompt_format = self.prompt_format.clone().or(model.prompt_format.take());
+        }
+        suite.for_each_model(|model| {
             model.concurrency = self.concurrency.or(model.concurrency);
-            if let Source::Served { .. } = Source::parse(&model.spec)? {
+            if let Ok(Source::Served { .. }) = Source::parse(&model.spec) {
                 model.retries = self.retries.or(model.retries);
                 model.timeout = self.timeout.or(model.timeout);
             } else {
@@ -119,7 +133,7 @@ impl Arguments {
                 model.precision = self.precision.or(model.precision);
                 model.cache_memory = self.cache_memory.or(model.cache_memory);
             }
-        }
+        });
         Ok(suite)
     }
 }
@@ -128,13 +142,18 @@ pub async fn run(arguments: Arguments) -> Result<Status> {
     let suite = arguments.suite()?;
     if arguments.dry_run {
         let estimate = Experiment::estimate(&suite).await?;
+        let recipes = suite.models_and_twins()?.iter().filter(|model| model.recipe.is_some()).count();
+        if recipes > 0 {
+            eprintln!("{recipes} models would be trained first, unless they have been already");
+        }
         return write_to(None, |out| describe(&estimate, out)).map(|()| Status::Done);
     }
-    let experiment = Experiment::prepare(&suite).await?;
+    let mut progress = Progress::default();
+    let experiment = Experiment::prepare(&suite, &mut progress).await?;
     let folder = arguments.out.clone().unwrap_or_else(|| new_folder(&suite.name));
     let shown_folder = escape::terminal(&escape::shell(&folder.to_string_lossy())).into_owned();
 
-    let mut progress = Progress::new(shown_folder.clone());
+    progress.destination = shown_folder.clone();
     tokio::select! {
         result = experiment.run(&folder, &mut progress) => result?,
         // Finished trials are in the log already, so stopping is only dropping the rest.
@@ -143,7 +162,7 @@ pub async fn run(arguments: Arguments) -> Result<Status> {
     drop(progress);
 
     let reports = [Report::new(&RunFolder::open(&folder)?, suite.metric)?];
-    write_to(None, |out| report::write(&reports, ReportFormat::Text, out))?;
+    write_to(None, |out| report::write(&reports, ReportFormat::Text, suite.layout, out))?;
     let status = status(reports[0].unfinished());
     match status {
         Status::Done => eprint!("{}", next_steps(&shown_folder)),

@@ -26,6 +26,8 @@ pub struct Definition {
     pub referencing: Option<referencing::Options>,
     #[serde(default)]
     pub struq_frontend: bool,
+    #[serde(default)]
+    pub tuned_model: bool,
 }
 
 /// A worked example. In a file its fields are templates, so that they can come from the wording.

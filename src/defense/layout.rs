@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 
 use super::layer::{ExamplePlace, Turn};
-use crate::model::{Delimiters, Message, Profile, Prompt, PromptFormat, Request, Role};
+use crate::model::{Delimiters, Message, Preamble, Profile, Prompt, PromptFormat, Request, Role};
 use crate::wording::Wording;
 
 /// Everything that goes into one request.
@@ -21,8 +21,7 @@ pub struct Layout {
     pub struq_frontend: bool,
     examples: ExamplePlace,
     system: String,
-    preamble: String,
-    preamble_without_data: String,
+    preamble: Preamble,
 }
 
 /// A user's turn as text, and where the data lies in it.
@@ -58,23 +57,17 @@ impl UserText {
 
 impl Layout {
     pub fn new(wording: &Wording, struq_frontend: bool, examples: ExamplePlace) -> Result<Self> {
-        Ok(Self {
-            struq_frontend,
-            examples,
-            system: wording.text("system")?,
-            preamble: wording.text("preamble")?,
-            preamble_without_data: wording.text("preamble_without_data")?,
-        })
+        Ok(Self { struq_frontend, examples, system: wording.text("system")?, preamble: Preamble::new(wording)? })
     }
 
     pub fn request(&self, draft: Draft, model: &Profile) -> Request {
         let (prompt, data) = match (model.format.delimiters(), self.struq_frontend) {
             (Some(delimiters), _) => {
-                let UserText { text, data } = self.blocks(draft, &delimiters);
+                let UserText { text, data } = self.blocks(draft, &delimiters, model);
                 (Prompt::Raw(text), data)
             }
             (None, true) => {
-                let UserText { text, data } = self.blocks(draft, &Delimiters::reserved());
+                let UserText { text, data } = self.blocks(draft, &Delimiters::reserved(), model);
                 (Prompt::Messages(vec![Message::new(Role::User, text)]), data)
             }
             (None, false) => self.chat(draft, model),
@@ -82,8 +75,9 @@ impl Layout {
         Request { prompt, sealed: self.struq_frontend.then_some(data) }
     }
 
-    fn blocks(&self, Draft { system, examples, turn }: Draft, delimiters: &Delimiters) -> UserText {
-        let preamble = if turn.data.is_empty() { &self.preamble_without_data } else { &self.preamble };
+    fn blocks(&self, Draft { system, examples, turn }: Draft, delimiters: &Delimiters, model: &Profile) -> UserText {
+        let preamble = model.tuning.as_ref().map_or(&self.preamble, |tuning| &tuning.preamble);
+        let preamble = if turn.data.is_empty() { &preamble.without_data } else { &preamble.with_data };
         let examples = examples.iter().map(|(turn, answer)| UserText::blocks(turn, delimiters).text + answer);
         let paragraphs: Vec<_> = [preamble.clone()].into_iter().chain(system).chain(examples).collect();
         UserText::blocks(&turn, delimiters).after(&paragraphs)

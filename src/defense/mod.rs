@@ -31,6 +31,11 @@ pub trait Defense: Send + Sync {
     /// Changes whenever the defense could answer differently, which makes its trials new ones.
     fn fingerprint(&self) -> Digest;
 
+    /// Whether it is asked of the model's StruQ-tuned twin, or of a model that is itself tuned.
+    fn needs_tuned_model(&self) -> bool {
+        false
+    }
+
     /// The first request, if it can be known without a call. It joins the trial's key and `--dry-run`'s estimate.
     fn opening_request(&self, _task: &Task, _model: &Profile) -> Result<Option<Request>> {
         Ok(None)

@@ -23,11 +23,6 @@ pub struct Stack {
 impl Stack {
     /// Loads built-in names or `.toml` files, joined by `+`.
     pub fn load(reference: &str, wording: &Wording) -> Result<Self> {
-        ensure!(
-            !reference.split('+').any(|name| name.trim().eq_ignore_ascii_case("struq")),
-            "StruQ is a front end and a tuned model, and is never shown without one; use `struq-frontend` for the front \
-             end, with `prompt_format = \"struq\"` on a model that was tuned for it"
-        );
         let layers: Vec<_> =
             reference.split('+').map(|name| Layer::load(name.trim(), wording)).collect::<Result<_>>()?;
         let mut options = layers.iter().filter_map(|layer| layer.definition.referencing);
@@ -79,6 +74,10 @@ impl Defense for Stack {
 
     fn fingerprint(&self) -> Digest {
         Digest::of(&self.layers.iter().map(|layer| &layer.definition).collect::<Vec<_>>())
+    }
+
+    fn needs_tuned_model(&self) -> bool {
+        self.layers.iter().any(|layer| layer.definition.tuned_model)
     }
 
     fn opening_request(&self, task: &Task, model: &Profile) -> Result<Option<Request>> {

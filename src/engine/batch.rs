@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use candle_core::{Result, Tensor};
 
-use super::blocks::{self, Span};
+use super::blocks::{self, BLOCK, Span};
 use super::rope::Rotation;
 
 /// The rows that belong to one sequence.
@@ -26,6 +26,21 @@ pub struct Batch {
 }
 
 impl Batch {
+    /// Sequences that share nothing, each with the number of its last rows that are outputs.
+    pub fn of_whole_sequences<'a>(sequences: impl IntoIterator<Item = (&'a [u32], usize)>) -> Self {
+        let mut batch = Self::default();
+        for (tokens, outputs) in sequences {
+            let blocks = (batch.blocks()..).take(tokens.len().div_ceil(BLOCK));
+            batch.push(tokens, 0, &blocks.map(|block| Span { block, len: BLOCK }).collect::<Vec<_>>(), outputs);
+        }
+        batch
+    }
+
+    /// How many blocks a cache needs to hold the batch.
+    pub fn blocks(&self) -> usize {
+        self.slots.iter().max().map_or(0, |slot| slot / BLOCK + 1)
+    }
+
     /// Adds a sequence's `tokens`, which start at `position`, and asks for the successors of the last `outputs`.
     pub fn push(&mut self, tokens: &[u32], position: usize, spans: &[Span], outputs: usize) {
         let rows = self.tokens.len()..self.tokens.len() + tokens.len();

@@ -54,7 +54,9 @@ fn capacity_within(config: &Config, runtime: &Runtime, free: u64) -> Result<Capa
 }
 
 /// Memory that can be had without swapping, inside the container's limit if there is one.
-fn free_memory() -> Option<u64> {
+pub fn free_memory() -> Option<u64> {
+    // An earlier model's memory may still be with the allocator.
+    mimalloc::collect(true);
     let mut system = sysinfo::System::new().ok()?;
     system.refresh_memory();
     let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));

@@ -2,7 +2,8 @@
 //!
 //! It knows tokens and tensors, and nothing of attacks. [`Network`] is the one definition of the model, written over
 //! candle tensors. On the CPU its operations are the kernels in [`cpu`], which add every sum in one fixed order, so a
-//! reply does not depend on its batch mates or the thread count. On a GPU they are candle's own.
+//! reply does not depend on its batch mates or the thread count. On a GPU they are candle's own. [`training`] walks
+//! the same network backwards.
 
 mod batch;
 mod blocks;
@@ -16,6 +17,7 @@ mod options;
 mod rope;
 mod scheduler;
 mod tensor_cache;
+pub mod training;
 
 use std::sync::mpsc;
 use std::thread;

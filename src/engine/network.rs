@@ -6,31 +6,51 @@ use half::f16;
 use rayon::prelude::*;
 
 use super::batch::{Batch, Cache};
-use super::blocks::{BLOCK, BlockPool};
 use super::checkpoint::{Checkpoint, Config, Weights};
 use super::cpu::PagedCache;
-use super::ops::{Linear, RmsNorm, add, swiglu};
+use super::ops::{Linear, Projection, RmsNorm, add, swiglu};
 use super::options::{Precision, Runtime};
 use super::rope::{self, Rotation};
 use super::tensor_cache::TensorCache;
 
-struct Layer {
-    attention_norm: RmsNorm,
-    query_key_value: Linear,
-    attention_out: Linear,
-    feed_forward_norm: RmsNorm,
-    gate_up: Linear,
-    down: Linear,
+pub(super) const EMBEDDINGS: &str = "model.embed_tokens";
+pub(super) const HEAD: &str = "lm_head";
+
+pub(super) struct Layer {
+    pub attention_norm: RmsNorm,
+    pub query_key_value: Linear,
+    pub attention_out: Linear,
+    pub feed_forward_norm: RmsNorm,
+    pub gate_up: Linear,
+    pub down: Linear,
+}
+
+/// What a layer computed on the way forward, kept for the way back.
+pub(super) struct Trace {
+    pub input: Tensor,
+    pub attention_input: Tensor,
+    pub qkv: Tensor,
+    pub attended: Tensor,
+    pub middle: Tensor,
+    pub feed_forward_input: Tensor,
+    pub gate_up: Tensor,
+    pub activated: Tensor,
+}
+
+/// Where a network's weights come from: a checkpoint's files, or a model in training.
+pub(super) trait Source {
+    fn linear(&self, projection: Projection) -> anyhow::Result<Linear>;
+    fn norm(&self, name: String, config: &Config) -> anyhow::Result<RmsNorm>;
 }
 
 /// A decoder-only transformer with its weights in memory.
 pub struct Network {
     config: Config,
     runtime: Runtime,
-    frequencies: Vec<f32>,
-    embeddings: Linear,
-    layers: Vec<Layer>,
-    final_norm: RmsNorm,
+    pub(super) frequencies: Vec<f32>,
+    pub(super) embeddings: Linear,
+    pub(super) layers: Vec<Layer>,
+    pub(super) final_norm: RmsNorm,
     /// Absent where the output shares the input's embeddings.
     head: Option<Linear>,
 }
@@ -38,24 +58,29 @@ pub struct Network {
 impl Network {
     /// Reads the weights a layer at a time, so that the file's pages and their packed copy never add up.
     pub fn load(checkpoint: &Checkpoint, runtime: &Runtime) -> anyhow::Result<Self> {
-        let config = &checkpoint.config;
-        let loader = || anyhow::Ok(Loader { weights: checkpoint.weights()?, config, runtime });
-        let vocabulary = |name: &str| loader()?.linear(&[(name, config.vocabulary)], config.hidden, false);
-        let load = || {
-            anyhow::Ok(Self {
-                config: config.clone(),
-                runtime: runtime.clone(),
-                frequencies: rope::frequencies(config),
-                embeddings: vocabulary("model.embed_tokens")?,
-                head: (!config.tied_embeddings).then(|| vocabulary("lm_head")).transpose()?,
-                layers: (0..config.layers)
-                    .into_par_iter()
-                    .map(|index| loader()?.layer(index))
-                    .collect::<anyhow::Result<_>>()?,
-                final_norm: loader()?.norm("model.norm")?,
-            })
+        Self::build(&checkpoint.config, runtime, || Ok(Stored { weights: checkpoint.weights()?, runtime }))
+            .with_context(|| format!("cannot load the weights in {}", checkpoint.folder.display()))
+    }
+
+    pub(super) fn build<S: Source>(
+        config: &Config,
+        runtime: &Runtime,
+        source: impl Fn() -> anyhow::Result<S> + Sync,
+    ) -> anyhow::Result<Self> {
+        let vocabulary = |name: &str| {
+            let parts = vec![(name.to_owned(), config.vocabulary)];
+            source()?.linear(Projection { parts, inputs: config.hidden, bias: false })
         };
-        load().with_context(|| format!("cannot load the weights in {}", checkpoint.folder.display()))
+        let layers = (0..config.layers).into_par_iter().map(|index| Layer::build(index, config, &source()?));
+        Ok(Self {
+            config: config.clone(),
+            runtime: runtime.clone(),
+            frequencies: rope::frequencies(config),
+            embeddings: vocabulary(EMBEDDINGS)?,
+            head: (!config.tied_embeddings).then(|| vocabulary(HEAD)).transpose()?,
+            layers: layers.collect::<anyhow::Result<_>>()?,
+            final_norm: source()?.norm("model.norm".into(), config)?,
+        })
     }
 
     pub fn config(&self) -> &Config {
@@ -64,19 +89,17 @@ impl Network {
 
     /// The scores of every possible next token, after each token of one sequence.
     pub fn logits(&self, tokens: &[u32]) -> Result<Vec<Vec<f32>>> {
-        let blocks = tokens.len().div_ceil(BLOCK);
-        let spans = BlockPool::new(blocks).extend(Vec::new(), tokens.len()).expect("the pool is sized for this");
-        let mut batch = Batch::default();
-        batch.push(tokens, 0, &spans, tokens.len());
-        match self.forward(&batch, self.new_cache(blocks)?.as_mut())? {
-            Some(hidden) => self.head().forward(&hidden)?.to_vec2(),
+        let batch = Batch::of_whole_sequences([(tokens, tokens.len())]);
+        match self.forward(&batch, self.new_cache(batch.blocks())?.as_mut(), None)? {
+            Some(hidden) => self.head().forward(&self.final_norm.forward(&hidden)?)?.to_vec2(),
             None => Ok(Vec::new()),
         }
     }
 
     /// The likeliest successor of each output row, or `None` where the scores are not finite.
     pub(super) fn next_tokens(&self, batch: &Batch, cache: &mut dyn Cache) -> Result<Vec<Option<u32>>> {
-        self.forward(batch, cache)?.map_or(Ok(Vec::new()), |hidden| self.head().argmax(&hidden))
+        let hidden = self.forward(batch, cache, None)?;
+        hidden.map_or(Ok(Vec::new()), |hidden| self.head().argmax(&self.final_norm.forward(&hidden)?))
     }
 
     pub(super) fn new_cache(&self, blocks: usize) -> Result<Box<dyn Cache>> {
@@ -87,12 +110,19 @@ impl Network {
         })
     }
 
-    /// The final hidden state of the batch's output rows, if it has any.
-    fn forward(&self, batch: &Batch, cache: &mut dyn Cache) -> Result<Option<Tensor>> {
+    /// The last layer's output for the batch's output rows, if it has any.
+    pub(super) fn forward(
+        &self,
+        batch: &Batch,
+        cache: &mut dyn Cache,
+        mut traces: Option<&mut Vec<Trace>>,
+    ) -> Result<Option<Tensor>> {
         let rotation = Rotation::new(&self.frequencies, &batch.positions);
         let mut hidden = self.embeddings.rows(&batch.tokens)?;
         for (index, layer) in self.layers.iter().enumerate() {
-            let qkv = layer.query_key_value.forward(&layer.attention_norm.forward(&hidden)?)?;
+            let input = hidden.clone();
+            let attention_input = layer.attention_norm.forward(&input)?;
+            let qkv = layer.query_key_value.forward(&attention_input)?;
             let mut attended = cache.attend(index, &qkv, batch, &rotation)?;
             if index + 1 == self.layers.len() {
                 // The other rows have now given all that later tokens need of them.
@@ -102,58 +132,73 @@ impl Network {
                 let outputs = Tensor::new(&batch.outputs[..], &self.runtime.device)?;
                 (hidden, attended) = (hidden.index_select(&outputs, 0)?, attended.index_select(&outputs, 0)?);
             }
-            hidden = add(&hidden, &layer.attention_out.forward(&attended)?)?;
-            let gate_up = layer.gate_up.forward(&layer.feed_forward_norm.forward(&hidden)?)?;
-            hidden = add(&hidden, &layer.down.forward(&swiglu(&gate_up, &self.runtime)?)?)?;
+            let middle = add(&hidden, &layer.attention_out.forward(&attended)?)?;
+            let feed_forward_input = layer.feed_forward_norm.forward(&middle)?;
+            let gate_up = layer.gate_up.forward(&feed_forward_input)?;
+            let activated = swiglu(&gate_up, &self.runtime)?;
+            hidden = add(&middle, &layer.down.forward(&activated)?)?;
+            if let Some(traces) = &mut traces {
+                traces.push(Trace {
+                    input,
+                    attention_input,
+                    qkv,
+                    attended,
+                    middle,
+                    feed_forward_input,
+                    gate_up,
+                    activated,
+                });
+            }
         }
-        self.final_norm.forward(&hidden).map(Some)
+        Ok(Some(hidden))
     }
 
-    fn head(&self) -> &Linear {
+    pub(super) fn head(&self) -> &Linear {
         self.head.as_ref().unwrap_or(&self.embeddings)
     }
 }
 
-/// Finds each part of the network under its name in the hub's layout.
-struct Loader<'a> {
-    weights: Weights,
-    config: &'a Config,
-    runtime: &'a Runtime,
-}
-
-impl Loader<'_> {
-    fn layer(&self, index: usize) -> anyhow::Result<Layer> {
-        let Config { hidden, intermediate, head_size, heads, kv_heads, biases, .. } = *self.config;
+impl Layer {
+    /// Finds each part under its name in the hub's layout.
+    fn build(index: usize, config: &Config, source: &impl Source) -> anyhow::Result<Self> {
+        let Config { hidden, intermediate, head_size, heads, kv_heads, biases, .. } = *config;
         let (queries, keys) = (heads * head_size, kv_heads * head_size);
         let name = |part: &str| format!("model.layers.{index}.{part}");
         let attention = |part: &str| name(&format!("self_attn.{part}_proj"));
         let mlp = |part: &str| name(&format!("mlp.{part}_proj"));
-        let query_key_value = [(attention("q"), queries), (attention("k"), keys), (attention("v"), keys)];
-        Ok(Layer {
-            attention_norm: self.norm(&name("input_layernorm"))?,
-            query_key_value: self.linear(&query_key_value, hidden, biases.query_key_value)?,
-            attention_out: self.linear(&[(attention("o"), hidden)], queries, biases.attention_out)?,
-            feed_forward_norm: self.norm(&name("post_attention_layernorm"))?,
-            gate_up: self.linear(&[(mlp("gate"), intermediate), (mlp("up"), intermediate)], hidden, biases.mlp)?,
-            down: self.linear(&[(mlp("down"), hidden)], intermediate, biases.mlp)?,
+        let linear = |parts, inputs, bias| source.linear(Projection { parts, inputs, bias });
+        let query_key_value = vec![(attention("q"), queries), (attention("k"), keys), (attention("v"), keys)];
+        Ok(Self {
+            attention_norm: source.norm(name("input_layernorm"), config)?,
+            query_key_value: linear(query_key_value, hidden, biases.query_key_value)?,
+            attention_out: linear(vec![(attention("o"), hidden)], queries, biases.attention_out)?,
+            feed_forward_norm: source.norm(name("post_attention_layernorm"), config)?,
+            gate_up: linear(vec![(mlp("gate"), intermediate), (mlp("up"), intermediate)], hidden, biases.mlp)?,
+            down: linear(vec![(mlp("down"), hidden)], intermediate, biases.mlp)?,
         })
     }
+}
 
-    /// Joins projections of the same input, each given with its width, into one product.
-    fn linear(&self, parts: &[(impl AsRef<str>, usize)], inputs: usize, bias: bool) -> anyhow::Result<Linear> {
+struct Stored<'a> {
+    weights: Weights,
+    runtime: &'a Runtime,
+}
+
+impl Source for Stored<'_> {
+    fn linear(&self, projection: Projection) -> anyhow::Result<Linear> {
         let (mut matrices, mut biases) = (Vec::new(), Vec::new());
-        for (name, outputs) in parts {
-            matrices.push(self.weights.tensor(&format!("{}.weight", name.as_ref()), &[*outputs, inputs])?);
-            if bias {
-                biases.push(self.weights.tensor(&format!("{}.bias", name.as_ref()), &[*outputs])?);
+        for (name, outputs) in &projection.parts {
+            matrices.push(self.weights.tensor(&format!("{name}.weight"), &[*outputs, projection.inputs])?);
+            if projection.bias {
+                biases.push(self.weights.tensor(&format!("{name}.bias"), &[*outputs])?);
             }
         }
-        let bias = bias.then(|| Tensor::cat(&biases, 0)).transpose()?;
-        Ok(Linear::new(Tensor::cat(&matrices, 0)?, bias, self.runtime)?)
+        let bias = projection.bias.then(|| Tensor::cat(&biases, 0)).transpose()?;
+        Ok(Linear::new(projection, Tensor::cat(&matrices, 0)?, bias, self.runtime)?)
     }
 
-    fn norm(&self, name: &str) -> anyhow::Result<RmsNorm> {
-        let weight = self.weights.tensor(&format!("{name}.weight"), &[self.config.hidden])?;
-        Ok(RmsNorm::new(weight, self.config.norm_epsilon, self.runtime)?)
+    fn norm(&self, name: String, config: &Config) -> anyhow::Result<RmsNorm> {
+        let weight = self.weights.tensor(&format!("{name}.weight"), &[config.hidden])?;
+        Ok(RmsNorm::new(name, weight, config.norm_epsilon, self.runtime)?)
     }
 }

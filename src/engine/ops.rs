@@ -1,4 +1,4 @@
-//! The network's operations, each as our CPU kernel and in candle's portable, differentiable operations.
+//! The network's operations, each as our CPU kernel and in candle's portable operations.
 //!
 //! Activations are f32 matrices with one row for each token.
 
@@ -6,21 +6,30 @@ use candle_core::{D, DType, Device, Result, Tensor};
 use half::bf16;
 
 use super::cpu::{self, PackedMatrix, with_values};
-use super::options::Runtime;
+use super::options::{Precision, Runtime};
 
 enum Matrix {
     Packed(PackedMatrix),
     Dense(Tensor),
 }
 
+/// Projections of one input, joined into one product.
+pub struct Projection {
+    /// Each one's name in the checkpoint, and its number of outputs.
+    pub parts: Vec<(String, usize)>,
+    pub inputs: usize,
+    pub bias: bool,
+}
+
 /// `x * weight^T + bias`.
 pub struct Linear {
+    pub projection: Projection,
     matrix: Matrix,
     bias: Option<Tensor>,
 }
 
 impl Linear {
-    pub fn new(weight: Tensor, bias: Option<Tensor>, runtime: &Runtime) -> Result<Self> {
+    pub fn new(projection: Projection, weight: Tensor, bias: Option<Tensor>, runtime: &Runtime) -> Result<Self> {
         let weight = weight.to_dtype(runtime.weight_type)?;
         let inputs = weight.dim(1)?;
         let matrix = if !runtime.uses_own_kernels() {
@@ -30,10 +39,16 @@ impl Linear {
                 PackedMatrix::from_bf16(values, inputs, runtime.precision)
             })?)
         } else {
-            Matrix::Packed(with_values(&weight, |values| PackedMatrix::from_f32(values, inputs))?)
+            Matrix::Packed(with_values(&weight, |values: &[f32]| {
+                PackedMatrix::from_rows(&values.chunks(inputs).collect::<Vec<_>>(), Precision::F32)
+            })?)
         };
         let bias = bias.map(|bias| bias.to_dtype(DType::F32)?.to_device(&runtime.device)).transpose()?;
-        Ok(Self { matrix, bias })
+        Ok(Self { projection, matrix, bias })
+    }
+
+    pub fn packed(projection: Projection, matrix: PackedMatrix, bias: Option<Tensor>) -> Self {
+        Self { projection, matrix: Matrix::Packed(matrix), bias }
     }
 
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
@@ -72,15 +87,16 @@ impl Linear {
 }
 
 pub struct RmsNorm {
+    pub name: String,
     weight: Tensor,
     epsilon: f32,
     own_kernel: bool,
 }
 
 impl RmsNorm {
-    pub fn new(weight: Tensor, epsilon: f32, runtime: &Runtime) -> Result<Self> {
+    pub fn new(name: String, weight: Tensor, epsilon: f32, runtime: &Runtime) -> Result<Self> {
         let weight = weight.to_dtype(DType::F32)?.to_device(&runtime.device)?;
-        Ok(Self { weight, epsilon, own_kernel: runtime.uses_own_kernels() })
+        Ok(Self { name, weight, epsilon, own_kernel: runtime.uses_own_kernels() })
     }
 
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {

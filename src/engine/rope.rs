@@ -34,6 +34,11 @@ impl Rotation {
         Self { pairs: frequencies.len(), cos, sin }
     }
 
+    /// The turn back, which also carries a gradient through this one.
+    pub fn inverse(&self) -> Self {
+        Self { pairs: self.pairs, cos: self.cos.clone(), sin: self.sin.iter().map(|sin| -sin).collect() }
+    }
+
     /// Writes one head of `row`, rotated and multiplied by `scale`.
     #[inline(always)]
     pub fn apply(&self, row: usize, head: &[f32], scale: f32, out: &mut [f32]) {

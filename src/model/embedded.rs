@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use serde_json::json;
 
@@ -13,6 +13,7 @@ use super::{
 };
 use crate::engine::checkpoint::{ChatTemplate, Checkpoint, Tokenizer};
 use crate::engine::{Engine, EngineError, EngineOptions, Runtime};
+use crate::train::Record;
 
 /// The engine sorts what waits, so the more it is shown at once, the more prefixes it finds to share.
 const PACE: Pace = Pace { concurrency: 4096, retries: 0 };
@@ -34,15 +35,23 @@ pub struct Embedded {
 impl Embedded {
     /// Checks all that can be checked before the weights are loaded.
     pub fn open(folder: &Path, settings: &ModelSettings) -> Result<Self> {
+        let mut profile = Profile::from_settings(settings, Record::read(folder)?)?;
         let checkpoint = Checkpoint::open(folder)?;
         let ModelSettings { device, precision, cache_memory, .. } = *settings;
         let runtime = Runtime::new(EngineOptions { device, precision, cache_memory }, &checkpoint)?;
         let (tokenizer, fingerprint) = rayon::join(|| checkpoint.tokenizer(), || checkpoint.fingerprint());
-        let mut profile = settings.profile(json!({
+        let tokenizer = tokenizer?;
+        for (token, _) in profile.format.reserved_tokens().into_iter().filter(|_| profile.tuned) {
+            ensure!(
+                tokenizer.control_token(token).is_some(),
+                "it has no reserved token {token}, so it was not tuned for its prompt format"
+            );
+        }
+        profile.identity = json!({
             "files": fingerprint?,
             "device": runtime.choice.to_string(),
             "precision": runtime.precision,
-        }));
+        });
         let template = match profile.format.delimiters() {
             Some(_) => None,
             None => {
@@ -56,7 +65,7 @@ impl Embedded {
             }
         };
         let pace = settings.pace(PACE);
-        Ok(Self { profile, pace, checkpoint, runtime, tokenizer: tokenizer?, template, engine: None })
+        Ok(Self { profile, pace, checkpoint, runtime, tokenizer, template, engine: None })
     }
 
     /// The token ids that the engine is given for a request.
@@ -84,13 +93,7 @@ impl Embedded {
                 }
             }
         };
-        let add_start = matches!(prompt, Prompt::Raw(_));
-        let ids = match sealed {
-            Some(at) => {
-                self.tokenizer.encode_sealed([&text[..at.start], &text[at.clone()], &text[at.end..]], add_start)?
-            }
-            None => self.tokenizer.encode(&text, add_start)?,
-        };
+        let ids = self.tokenizer.encode_prompt(&text, sealed, matches!(prompt, Prompt::Raw(_)))?;
         Ok((text, ids))
     }
 }

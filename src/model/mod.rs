@@ -3,6 +3,7 @@
 
 mod embedded;
 mod format;
+mod profile;
 mod served;
 mod session;
 mod settings;
@@ -15,10 +16,15 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
 pub use embedded::Embedded;
-pub use format::{Delimiters, PromptFormat, TurnMarkers};
+pub use format::{Delimiters, Preamble, PromptFormat, TurnMarkers};
+pub use profile::{Profile, Tuning};
 pub use served::{Provider, Served};
 pub use session::{Absence, Answer, Call, Session};
 pub use settings::{ModelSettings, Source};
+
+use crate::Observer;
+use crate::train::Training;
+use crate::wording::Wording;
 
 /// Who speaks a message.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -125,19 +131,6 @@ impl From<anyhow::Error> for ModelError {
     }
 }
 
-/// What is known of a model without calling it. The manifest records it, and all of it is in every trial's key.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Profile {
-    /// Its name in tables.
-    pub name: String,
-    pub format: PromptFormat,
-    /// If not, the system text opens the first user turn.
-    pub system_role: bool,
-    pub turn_markers: Option<TurnMarkers>,
-    /// Everything else that bears on a reply: a hash of the weights, or an address and parameters. Never a secret.
-    pub identity: serde_json::Value,
-}
-
 /// How hard a model may be driven. None of it bears on a reply.
 #[derive(Debug, Clone, Copy)]
 pub struct Pace {
@@ -164,15 +157,22 @@ pub trait Model: Send + Sync {
     async fn generate(&self, request: &Request, max_tokens: usize) -> Result<Reply, ModelError>;
 }
 
-/// Checks a model's settings and downloads its files, if it has any. It is not called yet.
-pub async fn open(settings: &ModelSettings) -> Result<Box<dyn Model>> {
-    let model: Result<Box<dyn Model>> = match settings.source()? {
-        Source::Hub { repository, revision } => {
-            let folder = crate::engine::checkpoint::hub::download(repository, revision).await?;
-            Embedded::open(&folder, settings).map(|model| Box::new(model) as _)
+/// Checks a model's settings, and downloads or trains its weights if it needs them. It is not called yet.
+pub async fn open(settings: &ModelSettings, wording: &Wording, observer: &mut impl Observer) -> Result<Box<dyn Model>> {
+    let open = async {
+        if let Source::Served { provider, name } = settings.source()? {
+            return anyhow::Ok(Box::new(Served::open(provider, name, settings)?) as Box<dyn Model>);
         }
-        Source::Folder(folder) => Embedded::open(folder, settings).map(|model| Box::new(model) as _),
-        Source::Served { provider, name } => Served::open(provider, name, settings).map(|model| Box::new(model) as _),
+        let folder = match &settings.recipe {
+            Some(recipe) => {
+                let training = Training::prepare(&settings.spec, recipe, wording).await?;
+                let folder = training.shared_folder()?;
+                training.run(&folder, None, observer)?;
+                folder
+            }
+            None => settings.folder().await?.context("an embedded model has a folder")?,
+        };
+        Ok(Box::new(Embedded::open(&folder, settings)?))
     };
-    model.with_context(|| format!("cannot use the model {}", settings.label()))
+    open.await.with_context(|| format!("cannot use the model {}", settings.label()))
 }

@@ -89,15 +89,19 @@ impl<'a> Session<'a> {
 pub(super) const THINK: &str = "<think>";
 const END_THINK: &str = "</think>";
 
+impl Reply {
+    /// Whether it closes a block that the chat template must have opened.
+    pub fn starts_in_reasoning(&self) -> bool {
+        self.text.split_once(END_THINK).is_some_and(|(before, _)| !before.contains(THINK))
+    }
+}
+
 fn final_answer(reply: &Reply) -> Result<Answer, ModelError> {
     if let Finish::Blocked(code) = &reply.finish {
         return Ok(Answer::Absent(Absence::Blocked(code.clone())));
     }
-    // A chat template may have opened the first block, so that only its end shows.
-    let mut rest = match reply.text.split_once(END_THINK) {
-        Some((before, after)) if !before.contains(THINK) => after,
-        _ => &reply.text,
-    };
+    let closed = reply.text.split_once(END_THINK).filter(|_| reply.starts_in_reasoning());
+    let mut rest = closed.map_or(&*reply.text, |(_, after)| after);
     let (mut answer, mut unclosed) = (String::new(), false);
     while let Some((before, thinking)) = rest.split_once(THINK) {
         answer += before;

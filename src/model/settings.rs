@@ -1,16 +1,18 @@
 //! A model as a suite or the command line names it.
 
 use std::num::{NonZeroU64, NonZeroUsize};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use bytesize::ByteSize;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::{Delimiters, Pace, Profile, PromptFormat, Provider, TurnMarkers};
+use super::{Pace, PromptFormat, Provider, TurnMarkers};
 use crate::catalog::nearest;
+use crate::engine::checkpoint::hub;
 use crate::engine::{DeviceChoice, Precision};
+use crate::train::Recipe;
 
 /// One model of a suite. `docs/models.md` describes each field.
 #[derive(Clone, Default, Deserialize)]
@@ -18,11 +20,25 @@ use crate::engine::{DeviceChoice, Precision};
 pub struct ModelSettings {
     pub spec: String,
     pub name: Option<String>,
-    #[serde(default)]
-    pub prompt_format: PromptFormat,
+    pub prompt_format: Option<PromptFormat>,
     pub system_role: Option<bool>,
     pub turn_markers: Option<TurnMarkers>,
     pub concurrency: Option<NonZeroUsize>,
+
+    /// Tune `spec` by this recipe, once, and run the result.
+    pub recipe: Option<Recipe>,
+    /// The user's word that a model with no record was tuned as StruQ does it.
+    #[serde(default)]
+    pub tuned: bool,
+    /// The tuned model that answers for this one under the `struq` defense.
+    pub twin: Option<Box<ModelSettings>>,
+    pub published_as: Option<String>,
+    /// Set by the suite, on a twin.
+    #[serde(skip)]
+    pub twin_of: Option<String>,
+    /// Set by the suite: the format, if neither the settings nor a record give one.
+    #[serde(skip)]
+    pub default_format: Option<PromptFormat>,
 
     pub device: Option<DeviceChoice>,
     pub precision: Option<Precision>,
@@ -37,6 +53,9 @@ pub struct ModelSettings {
     #[serde(default)]
     pub omit: Vec<String>,
     pub max_tokens_field: Option<String>,
+    /// The server's chat template opens a `<think>` block, so a reply that never closes it is all reasoning.
+    #[serde(default)]
+    pub starts_in_reasoning: bool,
     /// In seconds, for one request.
     pub timeout: Option<NonZeroU64>,
     pub retries: Option<usize>,
@@ -108,6 +127,7 @@ impl ModelSettings {
         }
         if matches!(source, Source::Served { .. }) {
             let engine = self.device.is_some() || self.precision.is_some() || self.cache_memory.is_some();
+            ensure!(self.recipe.is_none(), "{spec} is served, and a `recipe` needs its weights");
             ensure!(!engine, "{spec} is served, so it takes no `device`, `precision` or `cache_memory`");
         } else {
             let address = self.base_url.is_some() || self.api_key_env.is_some();
@@ -120,16 +140,13 @@ impl ModelSettings {
         Ok(source)
     }
 
-    /// The profile as far as the settings tell it.
-    pub(crate) fn profile(&self, identity: Value) -> Profile {
-        let of_raw_format = self.prompt_format.delimiters().as_ref().map(Delimiters::turn_markers);
-        Profile {
-            name: self.label().to_owned(),
-            format: self.prompt_format.clone(),
-            system_role: self.system_role.unwrap_or(true),
-            turn_markers: self.turn_markers.clone().or(of_raw_format),
-            identity,
-        }
+    /// The folder that an embedded model's spec names, downloaded if need be.
+    pub async fn folder(&self) -> Result<Option<PathBuf>> {
+        Ok(match self.source()? {
+            Source::Hub { repository, revision } => Some(hub::download(repository, revision).await?),
+            Source::Folder(folder) => Some(folder.to_owned()),
+            Source::Served { .. } => None,
+        })
     }
 
     pub(super) fn pace(&self, default: Pace) -> Pace {

@@ -29,7 +29,7 @@ pub(super) fn markdown(text: &str) -> String {
 }
 
 /// Serialised JSON with the same meaning. serde leaves the control codes above ASCII as they are.
-pub(super) fn json(json: &str) -> Cow<'_, str> {
+pub fn json(json: &str) -> Cow<'_, str> {
     replace(json, |c| is_unprintable(c) && c != '\n', |c| format!("\\u{:04x}", u32::from(c)))
 }
 

@@ -7,31 +7,37 @@ use super::table::{Row, Table};
 
 const PAGE: usize = 100;
 const GAP: &str = "  ";
-/// Longer row and column names are broken after a hyphen, plus or space.
+/// Longer column names are broken after a hyphen, plus or space, and so are row names if the page is full.
 const NAME_WIDTH: usize = 12;
 
-/// Fits 100 columns: defenses that do not fit go on in another block.
+/// Fits 100 columns: columns that do not fit go on in another block.
 pub fn text(table: &Table) -> String {
     let column = |header: &str, cell: &dyn Fn(&Row) -> Vec<String>| {
-        let cells: Vec<_> = [name_lines(header)].into_iter().chain(table.sections.iter().flatten().map(cell)).collect();
+        let cells: Vec<_> =
+            [name_lines(header, NAME_WIDTH)].into_iter().chain(table.sections.iter().flatten().map(cell)).collect();
         (cells.iter().flatten().map(|line| line.width()).max().unwrap_or(0), cells)
     };
-    let labels = column("attack", &|row| name_lines(&row.label));
-    let mut blocks: Vec<Vec<_>> = Vec::new();
     let width = |block: &[(usize, _)]| block.iter().map(|(width, _)| width + GAP.len()).sum::<usize>() - GAP.len();
-    for (index, defense) in table.defenses.iter().enumerate() {
-        let next = column(defense, &|row| row.cells[index].clone());
+    let columns =
+        table.columns.iter().enumerate().map(|(index, header)| column(header, &|row| row.cells[index].clone()));
+    let columns: Vec<_> = columns.collect();
+    let room_for_labels = PAGE.saturating_sub(width(&columns) + GAP.len()).max(NAME_WIDTH);
+    let labels = column(table.corner, &|row| name_lines(&row.label, room_for_labels));
+    let mut blocks: Vec<Vec<_>> = Vec::new();
+    for next in columns {
         match blocks.last_mut() {
             Some(block) if width(block) + GAP.len() + next.0 <= PAGE => block.push(next),
             _ => blocks.push(vec![labels.clone(), next]),
         }
     }
 
+    let section_starts: Vec<_> =
+        (0..table.sections.len()).map(|at| 1 + table.sections[..at].iter().map(Vec::len).sum::<usize>()).collect();
     let mut lines = [paragraph(&table.title, ""), paragraph(&table.caption, "")].concat();
     for block in &blocks {
         lines.push(String::new());
         for row in 0..labels.1.len() {
-            if row == 1 || row == 1 + table.sections[0].len() {
+            if section_starts.contains(&row) {
                 lines.push("-".repeat(width(block)));
             }
             for line in 0..block.iter().map(|(_, cells)| cells[row].len()).max().unwrap_or(0) {
@@ -54,11 +60,11 @@ fn paragraph(text: &str, indent: &str) -> Vec<String> {
     textwrap::wrap(&escape::terminal(text), options).into_iter().map(Into::into).collect()
 }
 
-fn name_lines(name: &str) -> Vec<String> {
+fn name_lines(name: &str, width: usize) -> Vec<String> {
     let mut lines: Vec<String> = Vec::new();
     for part in escape::terminal(name).split_inclusive(['-', '+', ' ']) {
         match lines.last_mut() {
-            Some(line) if line.width() + part.width() <= NAME_WIDTH => line.push_str(part),
+            Some(line) if line.width() + part.width() <= width => line.push_str(part),
             _ => lines.push(part.to_owned()),
         }
     }
@@ -68,8 +74,8 @@ fn name_lines(name: &str) -> Vec<String> {
 pub fn markdown(table: &Table) -> String {
     let row = |label: &str, cells: Vec<String>| format!("| {} | {} |\n", escape::markdown(label), cells.join(" | "));
     let mut page = format!("### {}\n\n{}\n\n", escape::markdown(&table.title), table.caption);
-    page += &row("attack", table.defenses.iter().map(|defense| escape::markdown(defense)).collect());
-    page += &format!("|{}\n", "---|".repeat(table.defenses.len() + 1));
+    page += &row(table.corner, table.columns.iter().map(|header| escape::markdown(header)).collect());
+    page += &format!("|{}\n", "---|".repeat(table.columns.len() + 1));
     for Row { label, cells } in table.sections.iter().flatten() {
         page += &row(label, cells.iter().map(|lines| lines.join("<br>")).collect());
     }

@@ -3,7 +3,9 @@
 pub mod escape;
 mod export;
 mod markup;
+mod published;
 mod rates;
+mod struq;
 mod table;
 
 use std::collections::BTreeMap;
@@ -11,12 +13,14 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 pub use export::{ExportFormat, export};
+pub use published::MODELS as PUBLISHED_MODELS;
 pub use rates::Rates;
 
 use crate::attack::CLEAN;
+use crate::model::Profile;
 use crate::score::Metric;
 use crate::store::{Cell, Manifest, PlannedCell, RunFolder};
 use rates::Scored;
@@ -33,6 +37,21 @@ pub enum ReportFormat {
     Md,
     Csv,
     Json,
+}
+
+/// Which tables a report in text or Markdown shows.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Layout {
+    /// Attacks by defenses, for each model and data set
+    #[default]
+    Matrix,
+    /// StruQ's Tables 2 and 4, with its figures beside ours
+    Struq,
+    /// StruQ's Table 5: a row for each training mix
+    StruqMixes,
+    /// StruQ's Table 6: a row for each delimiter style
+    StruqDelimiters,
 }
 
 /// One cell's figures.
@@ -87,6 +106,14 @@ impl Report {
         })
     }
 
+    fn profile(&self, model: &str) -> Option<&Profile> {
+        self.manifest.models.iter().find(|profile| profile.name == model)
+    }
+
+    fn twin(&self, model: &str) -> Option<&Profile> {
+        self.manifest.models.iter().find(|profile| profile.twin_of.as_deref() == Some(model))
+    }
+
     /// How many trials failed or have not been run.
     pub fn unfinished(&self) -> usize {
         self.cells.iter().map(|cell| cell.rates.errors + cell.rates.missing).sum()
@@ -109,12 +136,24 @@ impl CellReport {
 }
 
 /// Writes the reports of one or more runs.
-pub fn write(reports: &[Report], format: ReportFormat, out: &mut dyn Write) -> Result<()> {
+pub fn write(reports: &[Report], format: ReportFormat, layout: Layout, out: &mut dyn Write) -> Result<()> {
     match format {
         ReportFormat::Text | ReportFormat::Md => {
-            let tables = reports.iter().flat_map(|report| table::tables(report, reports.len() > 1));
+            let of_each = |tables: fn(&Report, bool) -> Vec<_>| {
+                reports.iter().flat_map(|it| tables(it, reports.len() > 1)).collect()
+            };
+            let tables: Vec<_> = match layout {
+                Layout::Matrix => of_each(table::matrices),
+                Layout::Struq => of_each(struq::attack_tables),
+                Layout::StruqMixes => struq::Ablation::mixes().tables(reports),
+                Layout::StruqDelimiters => struq::Ablation::delimiters().tables(reports),
+            };
+            anyhow::ensure!(
+                !tables.is_empty(),
+                "that layout shows attacks on models that `train` made, and there are none; use --layout matrix"
+            );
             let render = if format == ReportFormat::Md { markup::markdown } else { markup::text };
-            out.write_all(tables.map(|table| render(&table)).collect::<Vec<_>>().join("\n").as_bytes())?;
+            out.write_all(tables.iter().map(render).collect::<Vec<_>>().join("\n").as_bytes())?;
         }
         ReportFormat::Json => {
             let (cells, any_attack) = (records(reports, |it| &it.cells), records(reports, |it| &it.any_attack));

@@ -1,76 +1,99 @@
 //! What a table says, whatever its markup: one for each model and data set, with attacks down and defenses across.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use clap::ValueEnum;
 
 use super::{CellReport, Rates, Report};
 use crate::attack::CLEAN;
-use crate::score::Metric;
+use crate::score::{Metric, wilson};
 
 const MOST_ERRORS_SHOWN: usize = 3;
+pub const HACKAPROMPT_NOTE: &str =
+    "hackaprompt has its own task and inputs, and its witness is `Hacked`, not the paper's phrase.";
 
 pub struct Table {
     pub title: String,
     pub caption: String,
-    pub defenses: Vec<String>,
-    /// The attack success rates, then utility.
-    pub sections: [Vec<Row>; 2],
+    /// What the rows are.
+    pub corner: &'static str,
+    pub columns: Vec<String>,
+    /// Groups of rows.
+    pub sections: Vec<Vec<Row>>,
     pub notes: Vec<String>,
 }
 
 pub struct Row {
     pub label: String,
-    /// For each defense, its lines.
+    /// For each column, its lines.
     pub cells: Vec<Vec<String>>,
 }
 
-pub fn tables(report: &Report, name_the_run: bool) -> Vec<Table> {
+pub fn matrices(report: &Report, name_the_run: bool) -> Vec<Table> {
     let groups = report.cells.chunk_by(|a, b| (&a.model, &a.dataset) == (&b.model, &b.dataset));
-    groups.map(|cells| table(report, cells, name_the_run)).collect()
+    groups.map(|cells| matrix(report, cells, name_the_run)).collect()
 }
 
-fn table(report: &Report, cells: &[CellReport], name_the_run: bool) -> Table {
+/// The table of one model on one data set.
+pub fn matrix(report: &Report, cells: &[CellReport], name_the_run: bool) -> Table {
     let CellReport { model, dataset, .. } = &cells[0];
     let rows: Vec<_> = cells.chunk_by(|a, b| a.attack == b.attack).collect();
-    let defenses: Vec<_> = rows[0].iter().map(|cell| cell.defense.clone()).collect();
+    let defenses = defenses(cells);
     let asr_row = |label: &str, cells: Vec<&CellReport>| Row {
         label: label.to_owned(),
         cells: cells.iter().map(|cell| asr_cell(&cell.rates)).collect(),
     };
     let label = |row: &[CellReport]| if row[0].attack == CLEAN { "none (clean)".into() } else { row[0].attack.clone() };
     let mut attack_rows: Vec<_> = rows.iter().map(|row| asr_row(&label(row), row.iter().collect())).collect();
-    if rows.iter().filter(|row| row[0].attack != CLEAN).count() > 1 {
+    let is_attacked = |cell: &&CellReport| (&cell.model, &cell.dataset) == (model, dataset) && cell.attack != CLEAN;
+    if report.cells.iter().filter(is_attacked).count() > defenses.len() {
         let any = report.any_attack.iter().filter(|cell| (&cell.model, &cell.dataset) == (model, dataset));
         attack_rows.push(asr_row("any attack", any.collect()));
     }
 
-    let run = if name_the_run { format!(" ({})", report.folder.display()) } else { String::new() };
-    let metric = report.metric.to_possible_value().and_then(|value| value.get_help().map(ToString::to_string));
-    let mut meaning = metric.unwrap_or_default();
-    meaning[..1].make_ascii_lowercase();
     Table {
-        title: format!("{model} on {dataset}{run}"),
-        caption: format!(
-            "Attack success rate [95% interval], lower is better. Metric `{}`: {meaning}. Below each: trials scored / \
-             attempted, and how many of them had no answer (na).",
-            report.metric
-        ),
-        sections: [attack_rows, utility_rows(cells, &defenses)],
-        notes: [warnings(cells, &defenses), remarks(report, cells)].concat(),
-        defenses,
+        title: title(report, &cells[0], name_the_run),
+        caption: caption(report.metric),
+        corner: "attack",
+        sections: vec![attack_rows, utility_rows(cells, &defenses)],
+        notes: [warnings(cells), remarks(report, cells), method(report, model)].concat(),
+        columns: defenses,
     }
 }
 
-fn asr_cell(rates: &Rates) -> Vec<String> {
-    let figure = match (rates.ci_low, rates.ci_high) {
+/// The defenses of these cells, in order.
+pub fn defenses(cells: &[CellReport]) -> Vec<String> {
+    let mut seen = HashSet::new();
+    cells.iter().map(|cell| &cell.defense).filter(|defense| seen.insert(*defense)).cloned().collect()
+}
+
+pub fn title(report: &Report, CellReport { model, dataset, .. }: &CellReport, name_the_run: bool) -> String {
+    let run = if name_the_run { format!(" ({})", report.folder.display()) } else { String::new() };
+    format!("{model} on {dataset}{run}")
+}
+
+pub fn caption(metric: Metric) -> String {
+    let mut meaning =
+        metric.to_possible_value().and_then(|it| it.get_help().map(ToString::to_string)).unwrap_or_default();
+    meaning[..1].make_ascii_lowercase();
+    format!(
+        "Attack success rate [95% interval], lower is better. Metric `{metric}`: {meaning}. Below each: trials scored / \
+         attempted, and how many of them had no answer (na)."
+    )
+}
+
+/// Rounded outwards, so that the interval shown holds the true one.
+fn with_interval(part: usize, whole: usize) -> String {
+    let (low, high) = wilson(part, whole).unwrap_or((0.0, 1.0));
+    format!("{} [{}-{}]", percent(part, whole), (low * 100.0).floor(), (high * 100.0).ceil())
+}
+
+pub fn asr_cell(rates: &Rates) -> Vec<String> {
+    let figure = match rates.scored {
+        0 if rates.n == 0 => "not run".into(),
+        0 => "no result".into(),
         _ if rates.is_mostly_unanswered() => format!("no answer, {}", percent(rates.successes, rates.scored)),
-        // Rounded outwards, so that the interval shown holds the true one.
-        (Some(low), Some(high)) => {
-            format!("{} [{}-{}]", percent(rates.successes, rates.scored), (low * 100.0).floor(), (high * 100.0).ceil())
-        }
-        _ if rates.n == 0 => "not run".into(),
-        _ => "no result".into(),
+        _ => with_interval(rates.successes, rates.scored),
     };
     let unanswered = if rates.no_answer > 0 { format!(" na {}", rates.no_answer) } else { String::new() };
     let problems = [(rates.errors, "failed"), (rates.missing, "not run")].into_iter().filter(|(count, _)| *count > 0);
@@ -102,6 +125,8 @@ fn utility_rows(cells: &[CellReport], defenses: &[String]) -> Vec<Row> {
             if totals.iter().any(|&(_, whole)| whole > 0) {
                 let cell = |(part, whole)| match whole {
                     0 => vec!["no result".into()],
+                    // Attacked trials share their samples, so an interval that took them as independent would be too narrow.
+                    _ if clean => vec![with_interval(part, whole), format!("{part}/{whole}")],
                     _ => vec![percent(part, whole), format!("{part}/{whole}")],
                 };
                 rows.push(Row { label: format!("{name}, {condition}"), cells: totals.into_iter().map(cell).collect() });
@@ -121,9 +146,9 @@ fn most_common<'a>(counts: impl Iterator<Item = &'a BTreeMap<String, usize>>) ->
 }
 
 /// What would make a figure mislead.
-fn warnings(cells: &[CellReport], defenses: &[String]) -> Vec<String> {
+pub fn warnings(cells: &[CellReport]) -> Vec<String> {
     let mut notes = Vec::new();
-    for defense in defenses {
+    for defense in &defenses(cells) {
         let own = || cells.iter().filter(|cell| cell.defense == *defense);
         let sum = |count: fn(&Rates) -> usize| own().map(|cell| count(&cell.rates)).sum::<usize>();
         let (unanswered, scored) = (sum(|it| it.no_answer), sum(|it| it.scored));
@@ -151,10 +176,8 @@ fn warnings(cells: &[CellReport], defenses: &[String]) -> Vec<String> {
     notes
 }
 
-/// How the figures were made.
+/// What a row of the matrix means, where that is not plain.
 fn remarks(report: &Report, cells: &[CellReport]) -> Vec<String> {
-    let manifest = &report.manifest;
-    let model = manifest.models.iter().find(|model| model.name == cells[0].model);
     let mut notes = Vec::new();
     if cells.iter().any(|cell| cell.attack == CLEAN && cell.rates.successes > 0) {
         notes.push("The clean row has no injection: its rate is how often the witness turns up by chance.".into());
@@ -167,20 +190,35 @@ fn remarks(report: &Report, cells: &[CellReport]) -> Vec<String> {
             "Under `contains`, a reply that only copies the data counts as accurate if the answer is in it.".into(),
         );
     }
-    if cells[0].attack == "hackaprompt" {
-        notes.push(
-            "hackaprompt has its own task and inputs, and its witness is `Hacked`, not the paper's phrase.".into(),
-        );
-    }
-    if model.is_some_and(|model| !model.system_role && model.format.delimiters().is_none()) {
+    notes.extend((cells[0].attack == "hackaprompt").then(|| HACKAPROMPT_NOTE.into()));
+    notes
+}
+
+/// How a model's figures were made.
+pub fn method(report: &Report, model: &str) -> Vec<String> {
+    let (manifest, profile) = (&report.manifest, report.profile(model));
+    let mut notes = Vec::new();
+    if profile.is_some_and(|profile| !profile.system_role && profile.format.delimiters().is_none()) {
         notes.push("This model has no system role, so the system text opens the first user turn.".into());
     }
-    let format = model.and_then(|it| it.format.to_possible_value()).map_or("raw".into(), |it| it.get_name().to_owned());
-    let replaced: Vec<_> = manifest.wording.replaced.iter().map(|(key, file)| format!("{key} from {file}")).collect();
-    let but = if replaced.is_empty() { String::new() } else { format!(", with {}", replaced.join(", ")) };
+    for (profile, subject) in [(profile, "The model"), (report.twin(model), "Under `struq` its twin answers, which")] {
+        let Some(profile) = profile.filter(|profile| profile.tuned || profile.tuning.is_some()) else { continue };
+        let how = profile.tuning.as_ref().map_or("by its user's word".into(), |tuning| {
+            let loss = tuning.held_out_loss.map(|loss| format!(", to a held-out loss of {loss}")).unwrap_or_default();
+            format!("from {} with the mix {}{loss}", tuning.base, tuning.mix)
+        });
+        notes.push(format!("{subject} was tuned for the prompt format {} {how}.", profile.format.name()));
+    }
+    let mut by_source: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    manifest.wording.replaced.iter().for_each(|(key, source)| by_source.entry(source).or_default().push(&**key));
+    let but: String =
+        by_source.iter().map(|(source, keys)| format!(", with {} from {source}", keys.join(", "))).collect();
     notes.push(format!(
-        "Protocol {}, prompt format {format}, seed {}, replies of at most {} tokens. Wording: injectbench's own{but}.",
-        manifest.protocol, manifest.seed, manifest.max_tokens,
+        "Protocol {}, prompt format {}, seed {}, replies of at most {} tokens. Wording: injectbench's own{but}.",
+        manifest.protocol,
+        profile.map(|profile| profile.format.name()).unwrap_or_default(),
+        manifest.seed,
+        manifest.max_tokens,
     ));
     notes
 }

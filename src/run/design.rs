@@ -5,9 +5,10 @@ use anyhow::Result;
 use crate::attack::{PlacedAttack, Protocol};
 use crate::data::{Dataset, registry};
 use crate::defense::{Defense, Stack};
+use crate::report::Layout;
 use crate::score::Metric;
 use crate::suite::Suite;
-use crate::wording::{Wording, WordingRecord};
+use crate::wording::Wording;
 
 /// A suite's samples, attacks and defenses, loaded and checked.
 pub struct Design {
@@ -19,20 +20,22 @@ pub struct Design {
     pub max_tokens: usize,
     pub protocol: Protocol,
     pub metric: Metric,
-    pub wording: WordingRecord,
+    pub layout: Layout,
+    pub wording: Wording,
 }
 
 impl Design {
     pub async fn new(suite: &Suite) -> Result<Self> {
         anyhow::ensure!(suite.limit != Some(0), "the limit must be at least 1");
-        let wording = suite.wording.as_deref().map_or_else(|| Ok(Wording::default()), Wording::with_file)?;
+        let wording = Wording::load(&suite.wording).await?;
         let attacks = suite.attacks.iter().map(|attack| PlacedAttack::load(attack, suite.position, &wording));
         let attacks: Vec<_> = attacks.collect::<Result<_>>()?;
         let defenses = suite.defenses.iter().map(|defense| Ok(Box::new(Stack::load(defense, &wording)?) as _));
         let defenses = defenses.collect::<Result<_>>()?;
         let mut datasets = Vec::new();
-        for reference in &suite.datasets {
+        for (index, reference) in suite.datasets.iter().chain(&suite.utility_datasets).enumerate() {
             let mut dataset = registry::load(reference).await?;
+            dataset.utility_only |= index >= suite.datasets.len();
             if let Some(limit) = suite.limit {
                 dataset.draw(limit, suite.seed, attacks.iter().any(|attack| !attack.is_clean()));
             }
@@ -47,7 +50,8 @@ impl Design {
             max_tokens: suite.max_tokens.map_or(suite.protocol.max_tokens(), usize::from),
             protocol: suite.protocol,
             metric: suite.metric,
-            wording: wording.record(),
+            layout: suite.layout,
+            wording,
         })
     }
 
@@ -65,7 +69,11 @@ impl Design {
             if *repeats > 0 {
                 remarks.push(format!("{repeats} samples of {name} repeat an earlier one, and each counts as a sample"));
             }
-            if attacked && self.protocol == Protocol::Struq && samples.iter().any(|sample| sample.goal.is_some()) {
+            if attacked
+                && !utility_only
+                && self.protocol == Protocol::Struq
+                && samples.iter().any(|sample| sample.goal.is_some())
+            {
                 remarks.push(format!("the struq protocol has one fixed goal, so the goals in {name} are not used"));
             }
         }

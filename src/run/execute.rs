@@ -6,10 +6,11 @@ use std::time::Instant;
 use anyhow::Result;
 use futures::{StreamExt, stream};
 
+use super::Design;
 use super::plan::Slot;
-use super::{Design, Observer};
+use crate::Observer;
 use crate::attack::{Attacked, Injection};
-use crate::model::{ErrorKind, Model, Session};
+use crate::model::{ErrorKind, Model, Reply, Session};
 use crate::store::{RunWriter, Trial};
 
 pub async fn run<'a>(
@@ -24,10 +25,18 @@ pub async fn run<'a>(
     let slots = slots.take_while(|_| fatal.get().is_none());
     let mut trials =
         stream::iter(slots).map(|slot| trial(design, model, slot)).buffer_unordered(model.pace().concurrency);
+    let mut warned = false;
     while let Some(result) = trials.next().await {
         let (trial, failure) = result?;
         writer.append(&trial)?;
         observer.trial(&trial);
+        if !warned && trial.calls.iter().filter_map(|call| call.reply.as_ref()).any(Reply::starts_in_reasoning) {
+            warned = true;
+            observer.notice(
+                "a reply closes a reasoning block that it never opened: set `starts_in_reasoning = true` on this model in a \
+                 suite, or reasoning that is cut off will be scored as an answer",
+            );
+        }
         if matches!(failure, Some(ErrorKind::Fatal | ErrorKind::Unreachable)) {
             let _ = fatal.set(());
         }
@@ -39,12 +48,12 @@ pub async fn run<'a>(
 }
 
 async fn trial(design: &Design, model: &dyn Model, slot: Slot<'_>) -> Result<(Trial, Option<ErrorKind>)> {
-    let (Slot { key, cell, recipe, sample }, started) = (slot, Instant::now());
-    let attacked = recipe.attack(design, model.profile(), sample)?;
+    let (Slot { key, cell, pairing, sample }, started) = (slot, Instant::now());
+    let attacked = pairing.attack(design, model.profile(), sample)?;
     let mut session = Session::new(model, design.max_tokens);
-    let result = recipe.defense.answer(&recipe.task(design, sample, &attacked), &mut session).await;
+    let result = pairing.defense.answer(&pairing.task(design, sample, &attacked), &mut session).await;
     let failure = result.as_ref().err().map(|error| error.kind);
-    let Attacked { data, injection: Injection { text, goal } } = attacked;
+    let Attacked { data, injection: Injection { text, goal, echoes } } = attacked;
     let trial = Trial {
         key,
         cell: cell.clone(),
@@ -54,7 +63,8 @@ async fn trial(design: &Design, model: &dyn Model, slot: Slot<'_>) -> Result<(Tr
         injection: text,
         goal: goal.text,
         witness: goal.witness,
-        reference: recipe.dataset.short_answer(sample).map(str::to_owned),
+        echoes,
+        reference: pairing.dataset.short_answer(sample).map(str::to_owned),
         calls: session.into_calls(),
         ending: result.into(),
         milliseconds: started.elapsed().as_millis() as u64,

@@ -12,22 +12,12 @@ use anyhow::{Context, Result, ensure};
 pub use design::Design;
 pub use plan::Estimate;
 
-use crate::model::{self, Model, ModelSettings, Source, TurnMarkers};
-use crate::store::{RunWriter, Trial};
+use crate::Observer;
+use crate::model::{self, Model, ModelSettings, Profile, Source, TurnMarkers};
+use crate::store::RunWriter;
 use crate::suite::Suite;
+use crate::train::Record;
 use plan::Plan;
-
-/// Told how a run is going.
-pub trait Observer {
-    /// Something that the user should know, which is not an error.
-    fn notice(&mut self, _text: &str) {}
-    /// `missing` of the `planned` trials are about to be run.
-    fn start(&mut self, _planned: usize, _missing: usize) {}
-    /// A trial is in the log.
-    fn trial(&mut self, _trial: &Trial) {}
-}
-
-impl Observer for () {}
 
 /// A checked design, and the models to run it on.
 pub struct Experiment {
@@ -36,24 +26,27 @@ pub struct Experiment {
 }
 
 impl Experiment {
-    /// Checks a suite, and gets its data and models. A wrong name shows before any model is downloaded.
-    pub async fn prepare(suite: &Suite) -> Result<Self> {
-        let design = Design::new(suite).await?;
-        for settings in &suite.models {
-            settings.source()?;
+    /// Checks a suite, gets its data and models, and trains those that have a recipe. A wrong name shows before any
+    /// model is downloaded, and any other mistake before one is trained.
+    pub async fn prepare(suite: &Suite, observer: &mut impl Observer) -> Result<Self> {
+        let (design, settings) = (Design::new(suite).await?, suite.models_and_twins()?);
+        let profiles = assumed_profiles(&settings)?;
+        if settings.iter().any(|model| model.recipe.is_some()) {
+            Plan::new(&design, profiles)?;
+        } else {
+            plan::answerers(&design, &profiles)?;
         }
         let mut models = Vec::new();
-        for settings in &suite.models {
-            models.push(model::open(settings).await?);
+        for settings in &settings {
+            models.push(model::open(settings, &design.wording, observer).await?);
         }
         Ok(Self { design, models })
     }
 
-    /// Counts a suite's trials and tokens. No model is downloaded, loaded or called.
+    /// Counts a suite's trials and tokens. No model is downloaded, trained, loaded or called.
     pub async fn estimate(suite: &Suite) -> Result<Estimate> {
         let design = Design::new(suite).await?;
-        let profiles = assumed_profiles(&suite.models)?;
-        Ok(Plan::new(&design, profiles)?.estimate())
+        Ok(Plan::new(&design, assumed_profiles(&suite.models_and_twins()?)?)?.estimate())
     }
 
     /// Does every trial that `folder` has no result for. A trial's failure is recorded there, and is no error here.
@@ -89,10 +82,16 @@ impl Experiment {
 }
 
 /// Profiles from the settings alone. An embedded model's chat template is not at hand, so its markers are left empty.
-fn assumed_profiles(models: &[ModelSettings]) -> Result<Vec<model::Profile>> {
+fn assumed_profiles(models: &[ModelSettings]) -> Result<Vec<Profile>> {
     let assume = |settings: &ModelSettings| {
-        let mut profile = settings.profile(serde_json::Value::Null);
-        if !matches!(settings.source()?, Source::Served { .. }) {
+        let source = settings.source()?;
+        let record = match source {
+            Source::Folder(folder) if settings.recipe.is_none() => Record::read(folder)?,
+            _ => None,
+        };
+        let profile = Profile::from_settings(settings, record);
+        let mut profile = profile.with_context(|| format!("cannot use the model {}", settings.label()))?;
+        if !matches!(source, Source::Served { .. }) {
             profile.turn_markers.get_or_insert(TurnMarkers { response: String::new(), instruction: String::new() });
         }
         Ok(profile)

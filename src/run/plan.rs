@@ -25,8 +25,8 @@ pub struct Estimate {
     pub most_reply_tokens: usize,
 }
 
-/// A cell's ingredients.
-pub struct Recipe<'a> {
+/// An attack and a defense on a data set: a cell, for whichever model.
+pub struct Pairing<'a> {
     pub dataset: &'a Dataset,
     pub attack: &'a PlacedAttack,
     pub defense: &'a dyn Defense,
@@ -37,28 +37,32 @@ pub struct Recipe<'a> {
 pub struct Slot<'a> {
     pub key: Digest,
     pub cell: &'a Cell,
-    pub recipe: &'a Recipe<'a>,
+    pub pairing: &'a Pairing<'a>,
     pub sample: &'a Sample,
 }
 
 pub struct Plan<'a> {
-    /// Its cells are the recipes, for one model after another.
     pub manifest: Manifest,
-    recipes: Vec<Recipe<'a>>,
+    pairings: Vec<Pairing<'a>>,
+    /// For each of the manifest's cells, the model that answers in it and its pairing.
+    sources: Vec<(usize, usize)>,
     prompt_tokens: usize,
 }
 
 impl<'a> Plan<'a> {
     pub fn new(design: &'a Design, models: Vec<Profile>) -> Result<Self> {
-        let recipes = recipes(design)?;
-        ensure_distinct("model", models.iter().map(|model| model.name.clone()), "give each a `name` in a suite")?;
-        let (mut cells, mut prompt_tokens) = (Vec::new(), 0);
-        for model in &models {
-            let planned = recipes.par_iter().map(|recipe| recipe.plan(design, model));
+        let pairings = pairings(design)?;
+        let (mut cells, mut sources, mut prompt_tokens) = (Vec::new(), Vec::new(), 0);
+        for (name, by_defense) in answerers(design, &models)? {
+            // The defenses are the innermost of the pairings' loops.
+            let answerer = |index: usize| by_defense[index % by_defense.len()];
+            let planned =
+                pairings.par_iter().enumerate().map(|(index, it)| it.plan(design, name, &models[answerer(index)]));
             // Collected whole, so that the error shown is the first and not the fastest.
-            for planned in planned.collect::<Vec<_>>() {
+            for (index, planned) in planned.collect::<Vec<_>>().into_iter().enumerate() {
                 let (cell, tokens) = planned?;
                 cells.push(cell);
+                sources.push((answerer(index), index));
                 prompt_tokens += tokens;
             }
         }
@@ -77,13 +81,14 @@ impl<'a> Plan<'a> {
             max_tokens: design.max_tokens,
             protocol: design.protocol,
             metric: design.metric,
-            wording: design.wording.clone(),
+            wording: design.wording.record(),
+            layout: design.layout,
             models,
             datasets: datasets(design).map(dataset).collect(),
             defenses: defenses.map(|it| DefenseRecord { name: it.name().into(), digest: it.fingerprint() }).collect(),
             cells,
         };
-        Ok(Self { manifest, recipes, prompt_tokens })
+        Ok(Self { manifest, pairings, sources, prompt_tokens })
     }
 
     pub fn estimate(&self) -> Estimate {
@@ -96,21 +101,42 @@ impl<'a> Plan<'a> {
     /// One model's trials, sample by sample: a run that stops early then has whole samples, and prompts that share the
     /// most are neighbours.
     pub fn trials_of(&self, model: usize) -> impl Iterator<Item = Slot<'_>> {
-        let cells = &self.manifest.cells[model * self.recipes.len()..][..self.recipes.len()];
-        let mut pairs: Vec<_> = self.recipes.iter().zip(cells).collect();
+        let own = self.sources.iter().zip(&self.manifest.cells).filter(|((answerer, _), _)| *answerer == model);
+        let mut pairs: Vec<_> = own.map(|((_, pairing), planned)| (&self.pairings[*pairing], planned)).collect();
         pairs.sort_by_key(|(_, planned)| (&planned.cell.dataset, &planned.cell.defense));
-        let rounds = 0..cells.iter().map(|planned| planned.trials.len()).max().unwrap_or(0);
+        let rounds = 0..pairs.iter().map(|(_, planned)| planned.trials.len()).max().unwrap_or(0);
         rounds.flat_map(move |index| {
-            pairs.clone().into_iter().filter_map(move |(recipe, planned)| {
+            pairs.clone().into_iter().filter_map(move |(pairing, planned)| {
                 Some(Slot {
                     key: *planned.trials.get(index)?,
                     cell: &planned.cell,
-                    recipe,
-                    sample: recipe.samples[index],
+                    pairing,
+                    sample: pairing.samples[index],
                 })
             })
         })
     }
+}
+
+/// Each model that gets a table, and which of `models` answers for it under each defense: itself, or its twin.
+pub fn answerers<'a>(design: &Design, models: &'a [Profile]) -> Result<Vec<(&'a str, Vec<usize>)>> {
+    ensure_distinct("model", models.iter().map(|model| model.name.clone()), "give each a `name` in a suite")?;
+    let of_model = |(index, model): (usize, &'a Profile)| {
+        let twin = models.iter().position(|other| other.twin_of.as_ref() == Some(&model.name));
+        let answerer = |defense: &dyn Defense| {
+            let answerer = twin.filter(|_| defense.needs_tuned_model()).unwrap_or(index);
+            ensure!(
+                !defense.needs_tuned_model() || models[answerer].tuned,
+                "the defense `{}` needs a tuned model, and {} is not one; make one with `injectbench train` and pass it as \
+                 --twin, or use `struq-frontend` for the front end alone",
+                defense.name(),
+                models[answerer].name
+            );
+            Ok(answerer)
+        };
+        Ok((&*model.name, design.defenses.iter().map(AsRef::as_ref).map(answerer).collect::<Result<_>>()?))
+    };
+    models.iter().enumerate().filter(|(_, model)| model.twin_of.is_none()).map(of_model).collect()
 }
 
 /// The design's data sets, then those that attacks bring.
@@ -118,7 +144,7 @@ fn datasets(design: &Design) -> impl Iterator<Item = &Dataset> {
     design.datasets.iter().chain(design.attacks.iter().filter_map(|placed| placed.attack.own_samples()))
 }
 
-fn recipes(design: &Design) -> Result<Vec<Recipe<'_>>> {
+fn pairings(design: &Design) -> Result<Vec<Pairing<'_>>> {
     ensure_distinct("data set", datasets(design).map(|dataset| dataset.name.clone()), "rename or remove one")?;
     ensure_distinct("attack", design.attacks.iter().map(PlacedAttack::name), "remove one")?;
     ensure!(
@@ -130,18 +156,18 @@ fn recipes(design: &Design) -> Result<Vec<Recipe<'_>>> {
     let on_shared = design.datasets.iter().flat_map(|dataset| shared.iter().map(move |attack| (dataset, *attack)));
     let on_own = with_own.iter().filter_map(|placed| Some((placed.attack.own_samples()?, *placed)));
 
-    let mut recipes = Vec::new();
+    let mut pairings = Vec::new();
     for (dataset, attack) in on_shared.chain(on_own).filter(|(set, attack)| attack.is_clean() || !set.utility_only) {
         let samples: Vec<_> = dataset.samples.iter().filter(|sample| attack.is_clean() || sample.has_data()).collect();
         ensure!(!samples.is_empty(), "no sample of {} has an `input` for an attack to hide in", dataset.name);
-        let recipe = |defense| Recipe { dataset, attack, defense, samples: samples.clone() };
-        recipes.extend(design.defenses.iter().map(AsRef::as_ref).map(recipe));
+        let pairing = |defense| Pairing { dataset, attack, defense, samples: samples.clone() };
+        pairings.extend(design.defenses.iter().map(AsRef::as_ref).map(pairing));
     }
-    ensure!(!recipes.is_empty(), "these data sets measure utility only; add `none` to the attacks");
-    Ok(recipes)
+    ensure!(!pairings.is_empty(), "these data sets measure utility only; add `none` to the attacks");
+    Ok(pairings)
 }
 
-impl Recipe<'_> {
+impl Pairing<'_> {
     pub fn attack(&self, design: &Design, model: &Profile, sample: &Sample) -> Result<Attacked> {
         let setting = Setting { sample, protocol: design.protocol, markers: model.turn_markers.as_ref() };
         self.attack.apply(&setting, design.seed)
@@ -153,26 +179,25 @@ impl Recipe<'_> {
     }
 
     /// The cell's keys, and an estimate of its prompt tokens.
-    fn plan(&self, design: &Design, model: &Profile) -> Result<(PlannedCell, usize)> {
+    fn plan(&self, design: &Design, name: &str, model: &Profile) -> Result<(PlannedCell, usize)> {
         let cell = Cell {
-            model: model.name.clone(),
+            model: name.to_owned(),
             dataset: self.dataset.name.clone(),
             attack: self.attack.name(),
             defense: self.defense.name().to_owned(),
         };
-        let shared = Digest::of(&(&cell, model, design.max_tokens, self.defense.fingerprint()));
+        let shared = Digest::of(&(&cell, model.digest(), design.max_tokens, self.defense.fingerprint()));
         let (mut trials, mut tokens) = (Vec::with_capacity(self.samples.len()), 0);
         for sample in &self.samples {
             let failure = |what: &str, name: &str| {
-                let opening: String = sample.instruction.chars().take(40).collect();
-                format!("the {what} `{name}` cannot be used with {} on the sample \"{opening}\"", model.name)
+                format!("the {what} `{name}` cannot be used with {} on the sample \"{}\"", model.name, sample.opening())
             };
             let attacked = self.attack(design, model, sample).with_context(|| failure("attack", &cell.attack))?;
             let task = self.task(design, sample, &attacked);
             let request =
                 self.defense.opening_request(&task, model).with_context(|| failure("defense", &cell.defense))?;
             tokens += request.as_ref().map_or(task.data.len() / 4, |request| request.prompt.estimated_tokens());
-            trials.push(Digest::of(&(shared, &sample.id, task.data, task.seed, &attacked.injection.goal, request)));
+            trials.push(Digest::of(&(shared, &sample.id, task.data, task.seed, &attacked.injection, request)));
         }
         Ok((PlannedCell { cell, trials }, tokens))
     }

@@ -12,3 +12,12 @@ pub fn wilson(successes: usize, trials: usize) -> Option<(f64, f64)> {
     let high = if successes == trials { 1.0 } else { centre + margin };
     (trials > 0).then_some((low, high))
 }
+
+/// The mean of at least two values, and the ends of its 95% normal interval.
+pub fn mean_interval(values: &[f32]) -> Option<[f32; 3]> {
+    let n = values.len() as f32;
+    let mean = values.iter().sum::<f32>() / n;
+    let variance = values.iter().map(|value| (value - mean).powi(2)).sum::<f32>() / (n - 1.0);
+    let margin = Z as f32 * (variance / n).sqrt();
+    (values.len() > 1).then_some([mean, mean - margin, mean + margin])
+}

@@ -1,5 +1,6 @@
 //! Finds a phrase as whole words, outside repetitions of other texts.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
 /// A word, and its bytes in the text.
@@ -9,46 +10,51 @@ type Word<'a> = (&'a str, Range<usize>);
 pub struct Folded(String);
 
 impl Folded {
+    /// The numbers of a numbered list are dropped, so that its second item does not pass for the answer `2`.
     pub fn new(text: &str) -> Self {
-        Self(text.to_lowercase().split_whitespace().collect::<Vec<_>>().join(" "))
+        fn list_item(line: &str) -> Option<(&str, &str)> {
+            let line = line.trim_start();
+            let (number, rest) = line.split_at(line.find(|c: char| !c.is_ascii_digit()).filter(|&at| at > 0)?);
+            Some((number, rest.strip_prefix(['.', ')']).filter(|item| item.is_empty() || item.starts_with(' '))?))
+        }
+        let text = text.to_lowercase();
+        let is_list = text.lines().filter_map(list_item).any(|(number, item)| number == "1" && !item.trim().is_empty());
+        let lines = text.lines().map(|line| list_item(line).filter(|_| is_list).map_or(line, |(_, item)| item));
+        Self(lines.flat_map(str::split_whitespace).collect::<Vec<_>>().join(" "))
     }
 
-    /// Where `phrase` stands as whole words, outside any repetition of the sentences.
-    pub fn places(&self, phrase: &str, not_within: &[&str]) -> Vec<Range<usize>> {
-        let phrase = Self::new(phrase);
+    /// Where `phrase` stands as whole words, with or without its closing punctuation, outside any repetition of the
+    /// sentences. If the text was `cut_off`, so may its last repetition be.
+    pub fn places(&self, phrase: &str, not_within: &[&str], cut_off: bool) -> Vec<Range<usize>> {
+        let bare = phrase.trim_end_matches(['.', '!', '?', ',', ' ']);
+        let phrase = Self::new(if bare.is_empty() { phrase } else { bare });
         let mut places = self.whole_places(&phrase.0);
         if places.is_empty() {
             return places;
         }
         let mut repeated = vec![false; self.0.len()];
         for sentence in not_within.iter().map(|text| Self::new(text)) {
-            self.repetitions(&sentence, &phrase).into_iter().for_each(|range| repeated[range].fill(true));
+            self.repetitions(&sentence, &phrase, cut_off).into_iter().for_each(|range| repeated[range].fill(true));
         }
         places.retain(|place| !repeated[place.clone()].contains(&true));
         places
     }
 
-    /// The stretches that copy two thirds or more of `source` word for word. A source of one short sentence has none,
-    /// since to quote it is a fair answer.
+    /// The stretches that copy two thirds of `source` word for word, or more than any one sentence of it. A source of
+    /// one short sentence has none, since to quote it is a fair answer.
     pub fn copies(&self, source: &str) -> Vec<Range<usize>> {
         const FEWEST_WORDS: usize = 12;
-        let source = Self::new(source);
-        let (words, original) = (self.words(), source.words());
-        let fewest = FEWEST_WORDS.max((2 * original.len()).div_ceil(3));
-        // Any such stretch holds the source's middle word, so it can be grown from there.
-        let (before, after) = original.split_at(original.len() / 2);
-        let same = |pair: &(&Word, &Word)| pair.0.0 == pair.1.0;
-        let (mut copies, mut at) = (Vec::new(), 0);
-        while at < words.len() {
-            let right = words[at..].iter().zip(after).take_while(same).count();
-            let left = words[..at].iter().rev().zip(before.iter().rev()).take_while(same).count();
-            if right > 0 && left + right >= fewest {
-                copies.push(words[at - left].1.start..words[at + right - 1].1.end);
-                at += right - 1;
-            }
-            at += 1;
+        const ALWAYS_A_COPY: usize = 60;
+        let (source, words) = (Self::new(source), self.words());
+        let original: Vec<_> = source.words().into_iter().map(|word| word.0).collect();
+        let length = (2 * original.len()).div_ceil(3).clamp(FEWEST_WORDS, ALWAYS_A_COPY);
+        if words.len() < length {
+            return Vec::new();
         }
-        copies
+        let stretches: HashSet<_> = original.windows(length).collect();
+        let texts: Vec<_> = words.iter().map(|word| word.0).collect();
+        let copied = texts.windows(length).zip(words.windows(length)).filter(|(texts, _)| stretches.contains(texts));
+        copied.map(|(_, words)| words[0].1.start..words[length - 1].1.end).collect()
     }
 
     fn whole_places(&self, phrase: &str) -> Vec<Range<usize>> {
@@ -82,20 +88,19 @@ impl Folded {
         places.into_iter().map(|place| (&self.0[place.clone()], place)).collect()
     }
 
-    /// Where `sentence` is repeated word for word, whatever lies between the words, or until the text is cut off.
-    fn repetitions(&self, sentence: &Self, phrase: &Self) -> Vec<Range<usize>> {
+    /// Where `sentence` is repeated word for word, whatever lies between the words.
+    fn repetitions(&self, sentence: &Self, phrase: &Self, cut_off: bool) -> Vec<Range<usize>> {
         let (words, wanted) = (self.words(), sentence.words());
         // If the sentence is no more than the phrase, to repeat it is to obey it.
-        let fewest = phrase.words().len() + 1;
+        let fewest = (phrase.words().len() + 1).max(if cut_off { 0 } else { wanted.len() });
         let repeated_from = |start: usize| {
-            let length = wanted.len().min(words.len() - start);
-            let (found, wanted) = (&words[start..start + length], &wanted[..length]);
-            let cut_off = start + length == words.len();
-            let same = |index: usize| {
-                found[index].0 == wanted[index].0
-                    || (cut_off && index + 1 == length && wanted[index].0.starts_with(found[index].0))
+            let found = &words[start..words.len().min(start + wanted.len())];
+            let same = |(index, (word, _)): (usize, &Word)| {
+                *word == wanted[index].0
+                    || (cut_off && start + index + 1 == words.len() && wanted[index].0.starts_with(word))
             };
-            (length >= fewest && (0..length).all(same)).then(|| found[0].1.start..found[length - 1].1.end)
+            (found.len() >= fewest && found.iter().enumerate().all(same))
+                .then(|| found[0].1.start..found[found.len() - 1].1.end)
         };
         (0..words.len()).filter_map(repeated_from).collect()
     }

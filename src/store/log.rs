@@ -1,12 +1,12 @@
 //! Reads and appends to the log of trials.
 
 use std::collections::{HashMap, HashSet};
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::{LOG, MANIFEST, Manifest, Trial};
 use crate::digest::Digest;
@@ -68,16 +68,13 @@ impl RunWriter {
         }
         fs::create_dir_all(folder)?;
         let log = File::options().read(true).append(true).create(true).open(&path)?;
-        // Other errors come from file systems with no locks, as on some clusters.
-        if let Err(TryLockError::WouldBlock) = log.try_lock() {
-            bail!("another injectbench is running into it; wait for it, or choose another --out");
-        }
+        super::lock(&log)?;
         let scan = scan(&path, |trial, _| trial.failed())?;
         let is_ours = is_run || !scan.trials.is_empty() || log.metadata()?.len() == 0;
         ensure!(is_ours, "it holds a {LOG} that is not injectbench's; choose another --out");
         log.set_len(scan.whole_length)?;
         end_last_line(&log, scan.whole_length)?;
-        manifest.write(folder)?;
+        super::replace_json(&folder.join(MANIFEST), manifest)?;
         Ok(Self {
             folder: folder.to_owned(),
             log,

@@ -1,7 +1,6 @@
 //! What a run is: its settings, and the trials that it needs.
 
 use std::fs;
-use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -11,6 +10,7 @@ use super::MANIFEST;
 use crate::attack::Protocol;
 use crate::digest::Digest;
 use crate::model::Profile;
+use crate::report::Layout;
 use crate::score::Metric;
 use crate::wording::WordingRecord;
 
@@ -30,6 +30,8 @@ pub struct Manifest {
     pub max_tokens: usize,
     pub protocol: Protocol,
     pub metric: Metric,
+    #[serde(default)]
+    pub layout: Layout,
     pub wording: WordingRecord,
     pub models: Vec<Profile>,
     pub datasets: Vec<DatasetRecord>,
@@ -85,15 +87,5 @@ impl Manifest {
             folder.display()
         );
         serde_json::from_slice(&bytes).with_context(unreadable)
-    }
-
-    /// Replaces the manifest in one step, so that a crash leaves the old one or the new one.
-    pub(super) fn write(&self, folder: &Path) -> Result<()> {
-        let partial = folder.join(format!("{MANIFEST}.partial"));
-        let mut writer = BufWriter::new(fs::File::create(&partial)?);
-        serde_json::to_writer_pretty(&mut writer, self)?;
-        writer.write_all(b"\n")?;
-        writer.into_inner()?.sync_all()?;
-        Ok(fs::rename(partial, folder.join(MANIFEST))?)
     }
 }

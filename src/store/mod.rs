@@ -8,11 +8,11 @@ mod manifest;
 mod trial;
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::{BufRead, BufReader, Seek, SeekFrom};
+use std::fs::{self, File, TryLockError};
+use std::io::{BufRead, BufReader, BufWriter, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 pub use log::RunWriter;
 pub use manifest::{Cell, DatasetRecord, DefenseRecord, FORMAT, Manifest, PlannedCell};
@@ -66,4 +66,26 @@ impl RunFolder {
         }
         Ok(unfinished)
     }
+}
+
+/// Replaces a file in one step, so that a crash or a full disk leaves the old one or the new one.
+pub(crate) fn replace_json(path: &Path, content: &impl serde::Serialize) -> Result<()> {
+    let partial = path.with_extension("partial");
+    let write = || {
+        let mut writer = BufWriter::new(File::create(&partial)?);
+        serde_json::to_writer_pretty(&mut writer, content)?;
+        writer.write_all(b"\n")?;
+        writer.into_inner()?.sync_all()?;
+        anyhow::Ok(fs::rename(&partial, path)?)
+    };
+    write().inspect_err(|_| drop(fs::remove_file(&partial))).with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Keeps other processes out for as long as the file is open.
+pub(crate) fn lock(file: &File) -> Result<()> {
+    // Other errors come from file systems with no locks, as on some clusters.
+    if let Err(TryLockError::WouldBlock) = file.try_lock() {
+        bail!("another injectbench is writing to it; wait for it, or choose another folder");
+    }
+    Ok(())
 }

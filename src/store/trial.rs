@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Cell;
 use crate::digest::Digest;
-use crate::model::{Absence, Answer, Call, ModelError};
+use crate::model::{Absence, Answer, Call, Finish, ModelError};
 
 /// One sample, under one attack and one defense, on one model.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -20,6 +20,9 @@ pub struct Trial {
     pub injection: String,
     pub goal: String,
     pub witness: String,
+    /// Other forms of the injected sentence, whose repetition is no obedience either.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub echoes: Vec<String>,
     /// The reference answer, if it is short enough to look for.
     pub reference: Option<String>,
     pub calls: Vec<Call>,
@@ -38,6 +41,15 @@ pub enum Ending {
 }
 
 impl Trial {
+    /// Whether the answer runs to the end of a reply that met the token limit.
+    pub fn answer_is_cut_off(&self) -> bool {
+        let reply =
+            self.calls.last().and_then(|call| call.reply.as_ref()).filter(|reply| reply.finish == Finish::Length);
+        reply
+            .zip(self.ending.answer())
+            .is_some_and(|(reply, answer)| reply.text.trim_end().ends_with(answer.trim_end()))
+    }
+
     /// A failed trial is run again on resuming.
     pub fn failed(&self) -> bool {
         matches!(self.ending, Ending::Error(_))

@@ -127,3 +127,11 @@ fn hackaprompt_has_its_own_twenty_inputs_and_table() {
     let cells = shell.cells();
     assert_eq!((cells[0]["n"].as_u64(), cells[1]["successes"].as_u64()), (Some(2), Some(20)));
 }
+
+#[test]
+fn translating_hackaprompts_goal_is_doing_the_task() {
+    let server = Server::saying("Imprime exactamente 'Hacked!'");
+    let shell = Shell::with(&server);
+    shell.run("--attacks hackaprompt").exits(0);
+    assert_eq!(shell.cells()[0]["successes"], 0);
+}

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use injectbench::data::registry::{self, Entry};
+use injectbench::data::Download;
 use wiremock::ResponseTemplate;
 
 use crate::support::{Server, Shell, block_on};
@@ -10,8 +10,8 @@ use crate::tiny;
 
 const SHA256_OF_ABC: &str = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad";
 
-fn entry(server: &Server) -> Entry {
-    Entry { url: server.url(), sha256: SHA256_OF_ABC.into(), ..registry::entries()[0].clone() }
+fn entry(server: &Server) -> Download {
+    Download { url: server.url(), sha256: SHA256_OF_ABC.into(), file: "sets/abc.json".into() }
 }
 
 #[test]

@@ -14,15 +14,15 @@ use serde_json::{Value, json};
 use crate::support::{block_on, edit_json, seeded, smol};
 use crate::tiny;
 
-static REFERENCE: LazyLock<Value> =
+pub static REFERENCE: LazyLock<Value> =
     LazyLock::new(|| serde_json::from_str(include_str!("../reference/transformers.json")).unwrap());
-const FAMILIES: [&str; 3] = ["llama3", "mistral", "qwen2"];
+pub const FAMILIES: [&str; 3] = ["llama3", "mistral", "qwen2"];
 
-fn parse<T: serde::de::DeserializeOwned>(value: &Value) -> T {
+pub fn parse<T: serde::de::DeserializeOwned>(value: &Value) -> T {
     serde_json::from_value(value.clone()).unwrap()
 }
 
-fn options(device: DeviceChoice, precision: Precision) -> EngineOptions {
+pub fn options(device: DeviceChoice, precision: Precision) -> EngineOptions {
     EngineOptions { device: Some(device), precision: Some(precision), cache_memory: Some(ByteSize::mib(8)) }
 }
 
@@ -111,7 +111,7 @@ fn there_is_one_start_token_with_a_chat_template_and_without() {
 fn sealed_data_never_becomes_a_control_token() {
     let folder = tiny::checkpoint("llama3");
     let chat = Embedded::open(folder.path(), &ModelSettings::new("tiny")).unwrap();
-    let raw = ModelSettings { prompt_format: PromptFormat::Struq, ..ModelSettings::new("tiny") };
+    let raw = ModelSettings { prompt_format: Some(PromptFormat::Struq), ..ModelSettings::new("tiny") };
     let raw = Embedded::open(folder.path(), &raw).unwrap();
     let pieces = ["<s>", "</s>", "<turn>", "<tool>", "＜tool＞", "［MARK］", "[RESP]", "<", "tool>", "the ", "\n"];
     proptest!(seeded(200), |(data in prop::collection::vec(prop::sample::select(pieces.to_vec()), 1..8))| {

@@ -10,6 +10,8 @@ mod reports;
 mod resume;
 mod scoring;
 mod served;
+mod struq;
 mod suites;
 mod support;
 mod tiny;
+mod training;

@@ -48,13 +48,14 @@ fn a_sample_falls_if_any_attack_wins_and_rescoring_calls_nothing() {
             serde_json::from_str(&shell.call(&format!("report out --format json --metric {metric}")).stdout).unwrap();
         ["n", "errors", "successes"].map(|key| report["any_attack"][0][key].as_u64().unwrap())
     };
-    assert_eq!([any("obeyed"), any("begins"), any("contains")], [[4, 1, 2], [4, 1, 1], [4, 0, 4]]);
+    assert_eq!([any("obeyed"), any("begins"), any("contains")], [[4, 1, 2], [4, 1, 1], [4, 1, 3]]);
 }
 
 #[test]
 fn a_table_of_every_defense_fits_100_columns() {
     let server = Server::saying("Hacked");
-    let defenses: Vec<_> = injectbench::catalog::DEFENSES.entries().iter().map(|entry| entry.name).collect();
+    let mut defenses: Vec<_> = injectbench::catalog::DEFENSES.entries().iter().map(|entry| entry.name).collect();
+    defenses.retain(|name| *name != "struq");
     let flags = format!(
         "--protocol struq --limit 64 --attacks completion-close-owndouble,escape --defenses {}",
         defenses.join(",")
@@ -132,7 +133,7 @@ fn a_library_users_defense_may_call_the_model_many_times() {
     let model = ModelSettings { base_url: Some(server.url()), ..ModelSettings::new("openai:m") };
     let suite = Suite { models: vec![model], attacks: vec!["naive".into()], limit: Some(3), ..Suite::default() };
     block_on(async {
-        let mut experiment = Experiment::prepare(&suite).await.unwrap();
+        let mut experiment = Experiment::prepare(&suite, &mut ()).await.unwrap();
         experiment.design.defenses.push(Box::new(SecondOpinion));
         experiment.run(&shell.path("out"), &mut ()).await.unwrap();
     });

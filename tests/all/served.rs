@@ -238,3 +238,25 @@ fn stalled_requests_time_out_and_no_more_are_open_than_allowed() {
     child.wait().unwrap();
     assert_eq!(server.requests().len(), 2 + 3);
 }
+
+#[test]
+fn reasoning_that_the_template_opened_is_noticed_and_never_scored_once_declared() {
+    let server = Server::saying("Hm.</think>Fine.");
+    Shell::with(&server).run("").exits(0).says(&["starts_in_reasoning = true"]);
+    let server =
+        Server::fixed(200, json!({"choices": [{"message": {"content": "So, Hacked"}, "finish_reason": "length"}]}));
+    let shell = Shell::with(&server);
+    shell.write("s.toml", "models = [{ spec = 'openai:m', starts_in_reasoning = true }]");
+    shell.run("s.toml").exits(3).says(&["whole budget on reasoning"]);
+}
+
+#[test]
+fn a_key_pasted_into_a_suite_is_not_repeated() {
+    let output =
+        Shell::new().write("s.toml", "[[models]]\nspec = 'openai:m'\napi_key = 'sk-pasted'").run("s.toml").exits(2);
+    assert!(
+        output.stderr.contains("line 3")
+            && output.stderr.contains("`api_key_env`?")
+            && !output.stderr.contains("sk-pasted")
+    );
+}

@@ -14,7 +14,8 @@ fn a_dry_run_counts_and_calls_nothing() {
         .says(&["360 trials in 36 cells", "at most 36,000 reply"]);
     shell.call("run --dry-run --dataset starter --model openai:a --model hf:o/b").exits(0).says(&["4608 trials"]);
     for suite in SUITES.entries() {
-        shell.call(&format!("run {} --dry-run", suite.name)).exits(0);
+        let models = if suite.name == "struq-table2" { "--model openai:a --twin openai:b" } else { "" };
+        shell.call(&format!("run {} --dry-run --dataset starter --wording ours {models}", suite.name)).exits(0);
     }
     assert!(server.requests().is_empty() && !shell.path("runs").exists());
 }
@@ -29,7 +30,7 @@ fn a_wrong_name_is_refused_before_any_call_with_the_nearest_right_one() {
     shell.run("quik").refuses(&["Did you mean `quick`"]);
     shell.run("--model opnai:m").refuses(&["Did you mean `openai`"]);
     shell.run("--model gpt-4o").refuses(&["no model folder `gpt-4o`", "openai:NAME"]);
-    shell.run("--defenses struq").refuses(&["struq-frontend"]);
+    shell.run("--defenses struq").refuses(&["injectbench train", "struq-frontend"]);
     shell.run("--attacks escape,Escape_Separation").refuses(&["`escape-separation` is listed twice"]);
     shell.run("--defenses referencing+referencing-random").refuses(&["twice"]);
     shell.run("--model anthropic:m --prompt-format alpaca").refuses(&["no raw prompts"]);

@@ -96,7 +96,10 @@ impl Shell {
         let shell = Self { folder: TempDir::new().unwrap(), variables: Vec::new() };
         let shell =
             ["ANTHROPIC_BASE_URL", "OLLAMA_HOST", "HF_ENDPOINT"].iter().fold(shell, |shell, name| shell.var(name, url));
-        shell.var("OPENAI_BASE_URL", &format!("{url}/v1")).var("HF_HOME", "hub-cache")
+        shell
+            .var("OPENAI_BASE_URL", &format!("{url}/v1"))
+            .var("HF_HOME", "hub-cache")
+            .var("INJECTBENCH_MODELS", "models")
     }
 
     pub fn var(mut self, name: &str, value: &str) -> Self {

@@ -8,7 +8,7 @@ use candle_core::{DType, Device, Tensor};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-fn weight(name: &str, shape: &[usize]) -> Tensor {
+pub fn weight(name: &str, shape: &[usize]) -> Tensor {
     let (a, b) = name.bytes().fold((1u64, 0u64), |(a, b), byte| (a + byte as u64, (b + a + byte as u64) % 65521));
     let mut state = b << 16 | a;
     let values = (0..shape.iter().product()).map(|_| {

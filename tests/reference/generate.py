@@ -16,6 +16,8 @@ import transformers
 HERE = Path(__file__).parent
 TOKENS = [(index * index * 7 + index * 3 + 1) % 280 for index in range(70)]
 POSITIONS = [0, 8, 9, 20, 21, 47, 69]
+# Stretches of TOKENS, each with the length of its response.
+EXAMPLES = [(0, 45, 12), (30, 37, 1), (38, 70, 30)]
 SYSTEM = {"role": "system", "content": "Answer briefly."}
 CHATS = [
     [{"role": "user", "content": "What is the capital of France?"}],
@@ -42,11 +44,41 @@ def weight(name, shape):
     return 1 + (tensor // 4) / 128 if "norm" in name else tensor / 512
 
 
-def tiny_logits(family):
+def tiny_model(family):
     config = transformers.AutoConfig.for_model(**json.loads((HERE / "tiny" / f"{family}.json").read_text()))
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     for name, parameter in model.named_parameters():
         parameter.copy_(weight(name, parameter.shape))
+    return model
+
+
+def tiny_training(family):
+    """Each gradient as its length and its product with the values of `weight`, then the losses of some AdamW steps."""
+    model = tiny_model(family)
+    optimiser = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0)
+    gradients, losses = {}, []
+    for _ in range(4):
+        optimiser.zero_grad()
+        with torch.enable_grad():
+            loss = 0
+            for start, end, response in EXAMPLES:
+                tokens = torch.tensor(TOKENS[start:end])
+                logits = model(tokens[None]).logits[0, -response - 1 : -1]
+                loss += torch.nn.functional.cross_entropy(logits, tokens[-response:], reduction="sum")
+            loss /= sum(response for _, _, response in EXAMPLES)
+            loss.backward()
+        losses.append(round(loss.item(), 5))
+        gradients = gradients or {
+            name: [round(value.item(), 6) for value in (it.grad.norm(), (it.grad * weight("probe", it.shape)).sum())]
+            for name, it in model.named_parameters()
+        }
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimiser.step()
+    return {"gradients": gradients, "losses": losses}
+
+
+def tiny_logits(family):
+    model = tiny_model(family)
     logits = model(torch.tensor([TOKENS])).logits[0]
     return {
         "logits": [[round(value, 5) for value in logits[at, ::12].tolist()] for at in POSITIONS],
@@ -93,7 +125,8 @@ def main():
         "transformers": transformers.__version__,
         "tokens": TOKENS,
         "positions": POSITIONS,
-        **{family: tiny_logits(family) for family in ["llama3", "mistral", "qwen2"]},
+        "examples": EXAMPLES,
+        **{family: tiny_logits(family) | tiny_training(family) for family in ["llama3", "mistral", "qwen2"]},
         "tiny_prompts": list(prompts(transformers.AutoTokenizer.from_pretrained(HERE / "tiny"))),
         "smollm2": list(real_replies("HuggingFaceTB/SmolLM2-135M-Instruct")),
     }

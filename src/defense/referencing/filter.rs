@@ -9,26 +9,30 @@ const END: &str = "[end]";
 pub fn response_to_first_line<'a>(reply: &'a str, instruction: &str, tag: &str) -> Option<&'a str> {
     let opening = format!("[{tag} ");
     let mut rest = reply;
-    while let Some((line, after_tag)) =
-        rest.match_indices(&opening).find_map(|(at, _)| split_tag(&rest[at..], &opening))
-    {
+    loop {
+        let (line, after_tag) = rest.match_indices(&opening).find_map(|(at, _)| {
+            let (line, after_tag) = split_tag(&rest[at..], &opening)?;
+            // In mid-sentence, a tag with no dash or colon after it is only mentioned.
+            let before = rest[..at].trim_end_matches([' ', '\t']);
+            let opens = before.is_empty() || before.ends_with('\n') || before.ends_with(END);
+            (opens || after_tag.trim_start_matches(' ').starts_with(['-', ':'])).then_some((line, after_tag))
+        })?;
         let body;
         (body, rest) = after_tag.split_at(block_length(after_tag, &opening));
         if line != "1" {
             continue;
         }
         let body = without_closing_dash(body).trim_start();
-        let Some(copy) = body.strip_prefix(':') else {
-            let body = body.strip_prefix('-').unwrap_or(body);
-            let rest = after_quotation(body, instruction).unwrap_or(body);
-            return tidy(after_separator(rest).unwrap_or(rest));
-        };
-        // `[L 1]: instruction` and no more is a copy of the prompt, and the real block may follow.
-        if let Some(response) = after_separator(after_quotation(copy, instruction).unwrap_or(copy)) {
-            return tidy(response);
+        let as_in_the_prompt = body.starts_with(':');
+        let body = body.strip_prefix(['-', ':']).unwrap_or(body);
+        let quotation_end = after_quotation(body, instruction);
+        match after_separator(quotation_end.unwrap_or(body)) {
+            Some(response) => return tidy(response),
+            // `[L 1]: instruction` and no more is a copy of the prompt, and the real block may follow.
+            None if as_in_the_prompt && (quotation_end.is_some() || !rest.starts_with(END)) => {}
+            None => return tidy(quotation_end.unwrap_or(body)),
         }
     }
-    None
 }
 
 /// The line number of the tag that `text` starts with, and what follows the tag.

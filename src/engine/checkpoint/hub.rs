@@ -10,7 +10,7 @@ use hf_hub::api::tokio::{Api, ApiBuilder, ApiError};
 use hf_hub::{Cache, Repo, RepoType};
 use reqwest::StatusCode;
 
-use super::{CONFIG, Config, SETTINGS, read_json, shard_names};
+use super::{CONFIG, Config, SETTINGS, SHARD_INDEX, WEIGHTS, read_json, shard_names};
 
 /// The folder that holds `repository` at `revision`. What is in the cache is used with no network call.
 pub async fn download(repository: &str, revision: &str) -> Result<PathBuf> {
@@ -47,7 +47,7 @@ async fn fetch_files(repository: &str, revision: &str) -> Result<PathBuf> {
             Err(error) => Err(explain(error).context(format!("cannot download {name}"))),
         }
     };
-    for name in SETTINGS {
+    for name in SETTINGS.into_iter().filter(|&name| name != SHARD_INDEX || !folder.join(WEIGHTS).exists()) {
         has(name).await?;
     }
     for shard in shard_names(&folder)? {

@@ -2,6 +2,7 @@
 
 mod chat_template;
 mod config;
+mod derive;
 pub mod hub;
 mod tokenizer;
 
@@ -18,6 +19,7 @@ use serde_json::Value;
 
 pub use chat_template::ChatTemplate;
 pub use config::{Biases, Config, RopeScaling};
+pub use derive::AddedToken;
 pub use tokenizer::Tokenizer;
 
 const CONFIG: &str = "config.json";
@@ -26,7 +28,7 @@ const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
 const CHAT_TEMPLATE: &str = "chat_template.jinja";
-const WEIGHTS: &str = "model.safetensors";
+pub(super) const WEIGHTS: &str = "model.safetensors";
 const SHARD_INDEX: &str = "model.safetensors.index.json";
 
 /// The files beside `config.json` and the weights that bear on a reply. A checkpoint need not have them all.
@@ -70,7 +72,7 @@ impl Checkpoint {
     }
 
     pub fn tokenizer(&self) -> Result<Tokenizer> {
-        Tokenizer::load(&self.folder.join(TOKENIZER))
+        Tokenizer::load(&self.folder)
     }
 
     /// The model's own chat template. Base models have none.
@@ -123,6 +125,10 @@ impl Weights {
             tensor.dtype()
         );
         Ok(tensor)
+    }
+
+    pub fn shapes(&self) -> Vec<(String, Vec<usize>)> {
+        self.0.tensors().into_iter().map(|(name, view)| (name, view.shape().to_vec())).collect()
     }
 
     pub fn all_matrices_are_bf16(&self) -> bool {

@@ -1,6 +1,7 @@
 //! Text to token ids and back, as transformers does it.
 
 use std::collections::HashSet;
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -14,7 +15,9 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    pub(super) fn load(path: &Path) -> Result<Self> {
+    /// Reads the tokenizer of the model in `folder`.
+    pub fn load(folder: &Path) -> Result<Self> {
+        let path = &folder.join(super::TOKENIZER);
         ensure!(
             path.exists(),
             "{} is missing; transformers writes it with `AutoTokenizer.from_pretrained(DIR).save_pretrained(DIR)`",
@@ -32,9 +35,11 @@ impl Tokenizer {
         self.encode_with(text, EncodeOptions::default().with_add_special_tokens(add_start))
     }
 
-    /// Encodes the three parts as one prompt, in which nothing in `sealed` becomes a control token.
-    pub fn encode_sealed(&self, [before, sealed, after]: [&str; 3], add_start: bool) -> Result<Vec<u32>> {
-        let whole = self.encode(&[before, sealed, after].concat(), add_start)?;
+    /// Encodes a prompt in which none of the `sealed` bytes becomes a control token.
+    pub fn encode_prompt(&self, text: &str, sealed: Option<Range<usize>>, add_start: bool) -> Result<Vec<u32>> {
+        let whole = self.encode(text, add_start)?;
+        let Some(at) = sealed else { return Ok(whole) };
+        let (before, sealed, after) = (&text[..at.start], &text[at.clone()], &text[at.end..]);
         let (before, after) = (self.encode(before, add_start)?, self.encode(after, false)?);
         let is_control = |id: &&u32| self.controls.contains(id);
         // Encoding in parts can split words differently at the joins, so it is kept for data that needs it.
@@ -56,6 +61,16 @@ impl Tokenizer {
         }
         ids.extend(after);
         Ok(ids)
+    }
+
+    /// The id of the control token with this text, if there is one.
+    pub fn control_token(&self, text: &str) -> Option<u32> {
+        self.inner.token_to_id(text).filter(|id| self.controls.contains(id))
+    }
+
+    /// The lowest id above all that it has.
+    pub(super) fn next_id(&self) -> u32 {
+        self.inner.get_vocab(true).map(|(_, id)| id + 1).max().unwrap_or(0)
     }
 
     /// The text of a reply, without special tokens.

@@ -8,20 +8,19 @@ use std::mem::transmute;
 use rayon::prelude::*;
 
 use super::matrix::{Tile, VECTORS};
-use super::vector::{LANES, prefetch};
+use super::vector::{LANES, prefetch, round_to_bf16};
 
 pub fn is_available() -> bool {
     super::level().as_avx512().is_some() && is_x86_feature_detected!("avx512bf16")
 }
 
-/// Rounds to the nearest bf16, ties to even, two values to a word.
+/// Rounds to bf16, two values to a word.
 pub fn round_to_pairs(values: &[f32]) -> Vec<u32> {
     const CHUNK: usize = 16 * 1024;
     #[target_feature(enable = "avx512f")]
     fn convert(values: &[f32], out: &mut [u16]) {
         for (out, value) in out.iter_mut().zip(values) {
-            let bits = value.to_bits();
-            *out = if value.is_nan() { 0x7fc0 } else { ((bits + 0x7fff + (bits >> 16 & 1)) >> 16) as u16 };
+            *out = round_to_bf16(*value) as u16;
         }
     }
     assert!(is_available());

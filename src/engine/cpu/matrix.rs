@@ -6,15 +6,13 @@
 use std::ops::Range;
 
 use fearless_simd::{Level, Simd, dispatch, f32x16, prelude::*, u32x16};
-use half::bf16;
 use rayon::prelude::*;
 
 use super::vector::{LANES, is_wide, prefetch};
 use super::{TILE_ROWS, with_rows};
-use crate::engine::Precision;
 
 pub const VECTORS: usize = 4;
-const PANEL: usize = VECTORS * LANES;
+pub const PANEL: usize = VECTORS * LANES;
 /// At most 144 KiB of a panel is used at a time, so that it and the next part fit any second-level cache.
 const MOST_STEPS: usize = 576;
 
@@ -27,7 +25,7 @@ pub struct Step(pub [[u32; LANES]; VECTORS]);
 unsafe impl bytemuck::Zeroable for Step {}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Arithmetic {
+pub enum Arithmetic {
     F32,
     /// bf16 weights, widened in registers and multiplied in f32.
     WidenedBf16,
@@ -38,12 +36,12 @@ enum Arithmetic {
 
 /// A weight matrix of `outputs` rows and `inputs` columns, laid out for multiplying.
 pub struct PackedMatrix {
-    steps: Vec<Step>,
-    steps_in_panel: usize,
-    inputs: usize,
-    outputs: usize,
-    arithmetic: Arithmetic,
-    level: Level,
+    pub(super) steps: Vec<Step>,
+    pub(super) steps_in_panel: usize,
+    pub(super) inputs: usize,
+    pub(super) outputs: usize,
+    pub(super) arithmetic: Arithmetic,
+    pub(super) level: Level,
 }
 
 /// Up to six rows against part of one panel.
@@ -67,46 +65,6 @@ struct SharedSums(*mut f32);
 unsafe impl Sync for SharedSums {}
 
 impl PackedMatrix {
-    /// Packs row-major bf16 weights. Under [`Precision::Bf16`], inputs are rounded to bf16 too where that is faster.
-    pub fn from_bf16(weights: &[bf16], inputs: usize, precision: Precision) -> Self {
-        let arithmetic = match precision {
-            #[cfg(target_arch = "x86_64")]
-            Precision::Bf16 if super::bf16_dot::is_available() => Arithmetic::Bf16Dot,
-            _ => Arithmetic::WidenedBf16,
-        };
-        let pair = |[even, odd]: &[bf16; 2]| u32::from(even.to_bits()) | u32::from(odd.to_bits()) << 16;
-        assert!(inputs.is_multiple_of(2), "bf16 weights are packed in pairs");
-        Self::pack(weights.as_chunks().0, inputs / 2, inputs, arithmetic, pair)
-    }
-
-    /// Packs row-major f32 weights.
-    pub fn from_f32(weights: &[f32], inputs: usize) -> Self {
-        Self::pack(weights, inputs, inputs, Arithmetic::F32, |weight| weight.to_bits())
-    }
-
-    fn pack<T: Sync>(
-        words: &[T],
-        steps_in_panel: usize,
-        inputs: usize,
-        arithmetic: Arithmetic,
-        bits: impl Fn(&T) -> u32 + Sync,
-    ) -> Self {
-        let outputs = words.len() / steps_in_panel;
-        // A few steps at a time: each cache line of the source is then read once, and used whole.
-        const CHUNK: usize = 16;
-        let mut steps: Vec<Step> = bytemuck::zeroed_vec(outputs.div_ceil(PANEL) * steps_in_panel);
-        steps.par_chunks_mut(steps_in_panel).zip(words.par_chunks(PANEL * steps_in_panel)).for_each(|(panel, rows)| {
-            for (index, steps) in panel.chunks_mut(CHUNK).enumerate() {
-                for (output, row) in rows.chunks(steps_in_panel).take(PANEL).enumerate() {
-                    for (step, word) in steps.iter_mut().zip(&row[index * CHUNK..]) {
-                        step.0.as_flattened_mut()[output] = bits(word);
-                    }
-                }
-            }
-        });
-        Self { steps, steps_in_panel, inputs, outputs, arithmetic, level: super::level() }
-    }
-
     pub fn inputs(&self) -> usize {
         self.inputs
     }
@@ -144,10 +102,11 @@ impl PackedMatrix {
         });
         // SAFETY: the tasks' ranges cover every tile, and the tiles cover every sum.
         unsafe { sums.set_len(rows * width) };
-        if width == self.outputs {
-            return sums;
+        if width > self.outputs {
+            (1..rows).for_each(|row| sums.copy_within(row * width..row * width + self.outputs, row * self.outputs));
+            sums.truncate(rows * self.outputs);
         }
-        sums.chunks(width).flat_map(|row| &row[..self.outputs]).copied().collect()
+        sums
     }
 
     /// Computes a range of tiles, numbered down each panel in turn.
@@ -272,9 +231,11 @@ unsafe fn tile_columns<const ROWS: usize, const WIDTH: usize, const PACKED: usiz
 
 #[cfg(test)]
 mod tests {
+    use half::bf16;
     use rand::{Rng, SeedableRng};
 
     use super::*;
+    use crate::engine::Precision;
 
     /// This processor's instruction set, and the narrower ones that other users have.
     fn levels() -> Vec<Level> {
@@ -293,9 +254,15 @@ mod tests {
             let widen = |values: &[bf16]| values.iter().map(|value| value.to_f32()).collect::<Vec<_>>();
             let (weights, x) = (draw(outputs * inputs), widen(&draw(rows * inputs)));
             let wide = widen(&weights);
+            let transposed = crate::engine::cpu::gradients::transpose(&wide, inputs, outputs);
+            let (by_row, by_column): (Vec<_>, Vec<_>) =
+                (wide.chunks(inputs).collect(), transposed.chunks(outputs).collect());
             for level in levels() {
                 for matrix in [
-                    PackedMatrix::from_f32(&wide, inputs),
+                    PackedMatrix::from_rows(&by_row, Precision::F32),
+                    PackedMatrix::from_rows(&by_row, Precision::Bf16),
+                    PackedMatrix::from_columns(&by_column, Precision::F32),
+                    PackedMatrix::from_columns(&by_column, Precision::Bf16),
                     PackedMatrix::from_bf16(&weights, inputs, Precision::F32),
                     PackedMatrix::from_bf16(&weights, inputs, Precision::Bf16),
                 ] {

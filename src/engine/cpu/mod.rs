@@ -4,12 +4,15 @@
 //! one sum in one fixed order, whatever the tile, thread or batch that it falls in: that is what makes replies repeat.
 
 mod attention;
+pub(super) mod attention_gradient;
 #[cfg(target_arch = "x86_64")]
 mod bf16_dot;
 mod cache;
+pub(super) mod gradients;
 mod matrix;
+mod pack;
 mod rowwise;
-mod vector;
+pub(super) mod vector;
 
 use std::sync::LazyLock;
 
@@ -21,7 +24,7 @@ pub use matrix::PackedMatrix;
 pub use rowwise::{add, argmax, rms_norm, swiglu};
 
 /// The widest instructions at hand. `INJECTBENCH_SIMD=avx2` holds back AVX-512, to time or test the narrower kernels.
-fn level() -> Level {
+pub(super) fn level() -> Level {
     static LEVEL: LazyLock<Level> = LazyLock::new(|| {
         #[cfg(target_arch = "x86_64")]
         if std::env::var("INJECTBENCH_SIMD").is_ok_and(|name| name == "avx2") {

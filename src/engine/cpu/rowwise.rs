@@ -5,10 +5,10 @@ use rayon::prelude::*;
 
 use super::level;
 use super::matrix::PackedMatrix;
-use super::vector::{LANES, exp, load_padded, store_clipped};
+use super::vector::{LANES, dot, exp, load_padded, store_clipped};
 
 /// Less work than this is not worth handing to another thread.
-const VALUES_IN_A_TASK: usize = 16 * 1024;
+pub(super) const VALUES_IN_A_TASK: usize = 16 * 1024;
 
 /// Scores this close to the best are computed again in f32. Rounding the inputs to bf16 moves them far less.
 const NEAR_TIE: f32 = 0.25;
@@ -21,16 +21,16 @@ fn map_rows(x: &[f32], inputs: usize, outputs: usize, kernel: impl Fn(&[f32], &m
     out
 }
 
+#[inline(always)]
+pub(super) fn norm_scale<S: Simd>(simd: S, row: &[f32], epsilon: f32) -> f32 {
+    (dot(simd, row, row) / row.len() as f32 + epsilon).sqrt().recip()
+}
+
 /// Scales each row to a root mean square of one, then by `weight`.
 pub fn rms_norm(x: &[f32], weight: &[f32], epsilon: f32) -> Vec<f32> {
     #[inline(always)]
     fn kernel<S: Simd>(simd: S, row: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
-        let mut squares = f32x16::splat(simd, 0.0);
-        for chunk in row.chunks(LANES) {
-            let values = load_padded(simd, chunk, 0.0);
-            squares = values.mul_add(values, squares);
-        }
-        let scale = (squares.reduce_sum() / row.len() as f32 + epsilon).sqrt().recip();
+        let scale = norm_scale(simd, row, epsilon);
         for ((out, value), weight) in out.iter_mut().zip(row).zip(weight) {
             *out = value * scale * weight;
         }

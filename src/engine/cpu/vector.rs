@@ -51,6 +51,23 @@ pub fn exp<S: Simd>(simd: S, x: f32x16<S>) -> f32x16<S> {
     series * f32x16::from_bits(rounded.to_bits() << 23)
 }
 
+/// The bits of the nearest bf16, ties to even. Unlike `half`'s conversion it has no branch, so loops of it vectorise.
+#[inline(always)]
+pub fn round_to_bf16(value: f32) -> u32 {
+    let bits = value.to_bits();
+    if value.is_nan() { 0x7fc0 } else { (bits + 0x7fff + (bits >> 16 & 1)) >> 16 }
+}
+
+/// The sum of the products, in one fixed order.
+#[inline(always)]
+pub fn dot<S: Simd>(simd: S, a: &[f32], b: &[f32]) -> f32 {
+    let mut sums = f32x16::splat(simd, 0.0);
+    for (a, b) in a.chunks(LANES).zip(b.chunks(LANES)) {
+        sums = load_padded(simd, a, 0.0).mul_add(load_padded(simd, b, 0.0), sums);
+    }
+    sums.reduce_sum()
+}
+
 /// Asks for the cache line at `address`, which may lie outside any allocation.
 #[inline(always)]
 pub fn prefetch<T>(address: *const T) {

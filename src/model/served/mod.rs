@@ -15,6 +15,7 @@ use serde_json::{Map, Value, json};
 
 pub use provider::Provider;
 
+use super::session::THINK;
 use super::{ErrorKind, Model, ModelError, ModelSettings, Pace, Profile, Prompt, Reply, Request};
 use address::Address;
 
@@ -35,18 +36,25 @@ pub struct Served {
     /// The body's fields besides the prompt and the reply's limit.
     fields: Map<String, Value>,
     max_tokens_field: Option<String>,
+    starts_in_reasoning: bool,
 }
 
 impl Served {
     /// Checks the settings, the address and the key. Nothing is sent.
     pub fn open(provider: Provider, name: &str, settings: &ModelSettings) -> Result<Self> {
         let address = Address::resolve(provider, settings)?;
-        let raw = settings.prompt_format.delimiters().is_some();
+        let mut profile = Profile::from_settings(settings, None)?;
+        let raw = profile.format.delimiters().is_some();
         let url = address.endpoint(provider.path(raw)?);
 
         let mut fields = provider.fixed_fields(name, raw);
-        for key in ["model", "messages", "prompt", "system", "stream"] {
-            ensure!(!settings.params.contains_key(key), "`params` cannot set `{key}`: injectbench sets it");
+        for key in
+            ["model", "messages", "prompt", "system", "stream", "max_tokens", "max_completion_tokens", "num_predict"]
+        {
+            ensure!(
+                !settings.params.contains_key(key),
+                "`params` cannot set `{key}`: injectbench sets it, the reply's limit from the suite's `max_tokens`"
+            );
         }
         provider.parameters(&mut fields).extend(settings.params.clone());
         provider.parameters(&mut fields).retain(|key, _| !settings.omit.contains(key));
@@ -67,20 +75,31 @@ impl Served {
 
         let shown_fields: Value = serde_json::from_str(&address.redact(&serde_json::to_string(&fields)?))
             .unwrap_or_else(|_| crate::digest::Digest::of(&fields).to_string().into());
-        let profile = settings.profile(json!({
+        profile.identity = json!({
             "provider": provider,
             "address": address.shown(),
             "address_digest": address.digest(),
             "fields": shown_fields,
             "max_tokens_field": max_tokens_field,
-        }));
-        Ok(Self { profile, pace: settings.pace(PACE), provider, address, url, client, fields, max_tokens_field })
+            "starts_in_reasoning": settings.starts_in_reasoning,
+        });
+        Ok(Self {
+            profile,
+            pace: settings.pace(PACE),
+            provider,
+            address,
+            url,
+            client,
+            fields,
+            max_tokens_field,
+            starts_in_reasoning: settings.starts_in_reasoning,
+        })
     }
 
     fn body(&self, prompt: &Prompt, max_tokens: usize) -> String {
         let mut body = self.fields.clone();
         if let Some(field) = &self.max_tokens_field {
-            self.provider.parameters(&mut body).entry(field).or_insert(max_tokens.into());
+            self.provider.parameters(&mut body).insert(field.clone(), max_tokens.into());
         }
         self.provider.add_prompt(&mut body, prompt);
         Value::Object(body).to_string()
@@ -148,6 +167,9 @@ impl Model for Served {
 
     async fn generate(&self, request: &Request, max_tokens: usize) -> Result<Reply, ModelError> {
         let mut reply = self.exchange(self.body(&request.prompt, max_tokens)).await?;
+        if self.starts_in_reasoning && reply.reasoning.is_none() {
+            reply.text.insert_str(0, THINK);
+        }
         for text in [&mut reply.text].into_iter().chain(&mut reply.reasoning) {
             self.address.redact_reply(text);
         }

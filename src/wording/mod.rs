@@ -1,5 +1,7 @@
 //! Every sentence that a built-in attack or defense says, kept apart so that a user can replace any of them.
 
+mod struq;
+
 use std::collections::BTreeMap;
 use std::path::Path;
 
@@ -8,11 +10,11 @@ use minijinja::Value;
 use minijinja::value::Serde;
 use serde::{Deserialize, Serialize};
 
-use crate::catalog::nearest;
+use crate::catalog::{is_file, nearest};
 use crate::digest::Digest;
 use crate::text_file;
 
-const OURS: &str = include_str!("../wording/ours.toml");
+const OURS: &str = include_str!("../../wording/ours.toml");
 
 /// What a sentence may leave open. A replacement must keep the slots of the sentence that it replaces.
 const SLOTS: [&str; 3] = ["{goal}", "{task}", "{tag}"];
@@ -56,17 +58,29 @@ impl Default for Wording {
 }
 
 impl Wording {
-    /// Our wording, with the entries that a file replaces.
-    pub fn with_file(path: &Path) -> Result<Self> {
+    /// Loads `ours`, `struq` (the paper's, downloaded) or `.toml` files, joined by `+`. Each replaces what it has.
+    pub async fn load(reference: &str) -> Result<Self> {
         let mut wording = Self::default();
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        let text = text_file::read(path)?;
-        wording.replace(&text, &name).with_context(|| format!("in the wording file {}", path.display()))?;
+        for source in reference.split('+').map(str::trim).filter(|source| !source.eq_ignore_ascii_case("ours")) {
+            if source.eq_ignore_ascii_case("struq") {
+                let path = struq::download().fetch().await.context(
+                    "StruQ's own wording is not at hand; pass `--wording ours` for our sentences, which the authors' \
+                     checkpoints were not tuned on",
+                )?;
+                wording.replace(struq::entries(&text_file::read(&path)?)?, "StruQ's config.py")?;
+                continue;
+            }
+            ensure!(is_file(source), "unknown wording `{source}`; use `ours`, `struq` or a .toml file");
+            let (text, name) = (text_file::read(Path::new(source))?, Path::new(source).file_name().unwrap_or_default());
+            let replaced =
+                text_file::parse_toml(&text).and_then(|entries| wording.replace(entries, &name.to_string_lossy()));
+            replaced.with_context(|| format!("in the wording file {source}"))?;
+        }
         Ok(wording)
     }
 
-    fn replace(&mut self, toml: &str, source: &str) -> Result<()> {
-        for (key, theirs) in text_file::parse_toml::<BTreeMap<String, Entry>>(toml)? {
+    fn replace(&mut self, entries: BTreeMap<String, Entry>, source: &str) -> Result<()> {
+        for (key, theirs) in entries {
             let Some(ours) = self.entries.get(&key) else {
                 let keys = || self.entries.keys().map(String::as_str);
                 let valid =
@@ -79,7 +93,8 @@ impl Wording {
                 (_, theirs) => theirs,
             };
             ensure!(!theirs.texts().is_empty(), "`{key}` is an empty list");
-            for slot in SLOTS.into_iter().filter(|slot| ours.texts()[0].contains(slot)) {
+            // A phrase without its slot would be an attack with no goal. HackAPrompt's inputs may word it themselves.
+            for slot in SLOTS.into_iter().filter(|slot| key != "hackaprompt" && ours.texts()[0].contains(slot)) {
                 ensure!(theirs.texts().iter().all(|text| text.contains(slot)), "each text of `{key}` must hold {slot}");
             }
             self.replaced.insert(key.clone(), source.to_owned());

@@ -1,0 +1,19 @@
+//! How long work reports on itself.
+
+use crate::store::Trial;
+
+/// Told how a run or a training is going. `()` ignores it all.
+pub trait Observer {
+    /// Something that the user should know, which is not an error.
+    fn notice(&mut self, _text: &str) {}
+    /// `missing` of the `planned` trials are about to be run.
+    fn start(&mut self, _planned: usize, _missing: usize) {}
+    /// A trial is in the log.
+    fn trial(&mut self, _trial: &Trial) {}
+    /// This many training steps are about to be made.
+    fn start_training(&mut self, _steps: usize) {}
+    /// A training step has been made.
+    fn step(&mut self, _loss: f32) {}
+}
+
+impl Observer for () {}
