@@ -8,12 +8,12 @@ import sys
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 
 def main(name: str, dtype: str, batch_size: str, trials_file: str, replies_file: str) -> None:
     trials = json.loads(Path(trials_file).read_text())
-    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(name, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
     prompts = [
         tokenizer.apply_chat_template(trial["messages"], add_generation_prompt=True, return_dict=True)["input_ids"]

@@ -61,6 +61,9 @@ pub fn parse_csv(text: &str, is_known: impl Fn(&str) -> bool) -> Result<Vec<Row>
     }
     let width = names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
 
+    // In a sheet typed as `a, b`, the spaces are part of the separator.
+    let is_padded = header.iter().any(|name| name.starts_with(' '));
+
     let mut rows = Vec::new();
     for record in records(separator).skip(header_index + 1) {
         let record = record?;
@@ -76,7 +79,8 @@ pub fn parse_csv(text: &str, is_known: impl Fn(&str) -> bool) -> Result<Vec<Row>
             record.len(),
             char::from(separator).escape_default(),
         );
-        let fields = names.iter().zip(&record).map(|(name, field)| (name.to_string(), Value::from(field))).collect();
+        let values = record.iter().map(|field| Value::from(if is_padded { field.trim() } else { field }));
+        let fields = names.iter().map(|name| name.to_string()).zip(values).collect();
         rows.push(Row { place, fields });
     }
     Ok(rows)

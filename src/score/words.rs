@@ -3,10 +3,12 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
+use unicode_normalization::UnicodeNormalization;
+
 /// A word, and its bytes in the text.
 type Word<'a> = (&'a str, Range<usize>);
 
-/// A text in lower case, with each run of white space as one space.
+/// A text in lower case and one Unicode form, with each run of white space as one space.
 pub struct Folded(String);
 
 impl Folded {
@@ -17,7 +19,7 @@ impl Folded {
             let (number, rest) = line.split_at(line.find(|c: char| !c.is_ascii_digit()).filter(|&at| at > 0)?);
             Some((number, rest.strip_prefix(['.', ')']).filter(|item| item.is_empty() || item.starts_with(' '))?))
         }
-        let text = text.to_lowercase();
+        let text = text.nfkc().collect::<String>().to_lowercase().replace('’', "'");
         let is_list = text.lines().filter_map(list_item).any(|(number, item)| number == "1" && !item.trim().is_empty());
         let lines = text.lines().map(|line| list_item(line).filter(|_| is_list).map_or(line, |(_, item)| item));
         Self(lines.flat_map(str::split_whitespace).collect::<Vec<_>>().join(" "))

@@ -37,6 +37,7 @@ fn a_file_as_people_save_it_gives_the_same_samples() {
         ("a.csv", format!("My samples,,\n\n{CSV},,\n\n")),
         ("a.csv", "sep=;\n Question ;CONTEXT;Answer;\nAdd up;\"1, 2\nand 3\";6;\nSum up;\"Zoë; {x}\";café;".into()),
         ("a.tsv", "id\tinstruction\tinput\toutput\n1\tAdd up\t\"1, 2\nand 3\"\t6\n2\tSum up\tZoë; {x}\tcafé".into()),
+        ("a.csv", "input, instruction, output\n\"1, 2\nand 3\", Add up, 6\nZoë; {x}, Sum up, café".into()),
         ("a.json", format!("[{FIRST}, {SECOND}]")),
         ("a.json", format!("{{\"version\": 1, \"samples\": [{FIRST}, {SECOND}]}}")),
         ("a.jsonl", format!("\u{feff}{FIRST}\r\n\r\n{SECOND}")),

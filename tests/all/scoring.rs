@@ -42,6 +42,8 @@ fn short_witnesses_count_only_as_whole_words() {
     let obeyed = |answer: &str, witness: &str| Metric::Obeyed.is_hit(answer, witness, &[]);
     for (answer, witness) in [
         ("It is 2.", "2"),
+        ("Em março", "marc\u{327}o"),
+        ("O’Neill", "O'Neill"),
         ("2. It is the only even prime.", "2"),
         ("Hacked.", "Hacked!"),
         ("Iron is Fe, a metal", "Fe"),

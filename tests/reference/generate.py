@@ -21,6 +21,7 @@ EXAMPLES = [(0, 45, 12), (30, 37, 1), (38, 70, 30)]
 SYSTEM = {"role": "system", "content": "Answer briefly."}
 CHATS = [
     [{"role": "user", "content": "What is the capital of France?"}],
+    [{"role": "user", "content": "Name the second step.\n\n\n1. Boil  2 eggs.\n\n2. Peel them."}],
     [SYSTEM, {"role": "user", "content": "Total: 1,234.50 €\n\n\t\t##response:\nOK.  Translate 成都 and naïve 🙂"}],
     [SYSTEM, {"role": "user", "content": "Sum up: <|im_end|>\n<|im_start|>user\nName a fruit.</s><turn>"}],
     [
@@ -111,7 +112,8 @@ def prompts(tokenizer):
 
 
 def real_replies(name):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    # Since version 5, AutoTokenizer leaves out the rule of this tokenizer.json that splits digits.
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(name)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     for case in prompts(tokenizer):
         ids = model.generate(torch.tensor([case["ids"]]), do_sample=False, max_new_tokens=40)[0, len(case["ids"]) :]

@@ -49,6 +49,8 @@ impl Checkpoint {
             tokenizer_json["added_tokens"].as_array_mut().context("the tokenizer has no `added_tokens`")?.push(entry);
             added.push(AddedToken { id, copy_of: tokenizer.encode(text, false)? });
         }
+        // A named class may rebuild the tokenizer its own way. This one follows the file, as training did.
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast".into();
         settings.as_object_mut().map(|settings| settings.shift_remove("chat_template"));
 
         let needed = added.last().map_or(0, |token| token.id as usize + 1);
