@@ -142,9 +142,8 @@ pub async fn run(arguments: Arguments) -> Result<Status> {
     let suite = arguments.suite()?;
     if arguments.dry_run {
         let estimate = Experiment::estimate(&suite).await?;
-        let recipes = suite.models_and_twins()?.iter().filter(|model| model.recipe.is_some()).count();
-        if recipes > 0 {
-            eprintln!("{recipes} models would be trained first, unless they have been already");
+        if suite.models_and_twins()?.iter().any(|model| model.recipe.is_some()) {
+            eprintln!("a model with a recipe is trained first, unless it has been already");
         }
         return write_to(None, |out| describe(&estimate, out)).map(|()| Status::Done);
     }

@@ -126,7 +126,7 @@ fn utility_rows(cells: &[CellReport], defenses: &[String]) -> Vec<Row> {
                 let cell = |(part, whole)| match whole {
                     0 => vec!["no result".into()],
                     // Attacked trials share their samples, so an interval that took them as independent would be too narrow.
-                    _ if clean => vec![with_interval(part, whole), format!("{part}/{whole}")],
+                    _ if clean && name == "accuracy" => vec![with_interval(part, whole), format!("{part}/{whole}")],
                     _ => vec![percent(part, whole), format!("{part}/{whole}")],
                 };
                 rows.push(Row { label: format!("{name}, {condition}"), cells: totals.into_iter().map(cell).collect() });

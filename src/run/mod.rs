@@ -29,7 +29,8 @@ impl Experiment {
     /// Checks a suite, gets its data and models, and trains those that have a recipe. A wrong name shows before any
     /// model is downloaded, and any other mistake before one is trained.
     pub async fn prepare(suite: &Suite, observer: &mut impl Observer) -> Result<Self> {
-        let (design, settings) = (Design::new(suite).await?, suite.models_and_twins()?);
+        let design = Design::new(suite).await?;
+        let settings = models_needed(suite, &design)?;
         let profiles = assumed_profiles(&settings)?;
         if settings.iter().any(|model| model.recipe.is_some()) {
             Plan::new(&design, profiles)?;
@@ -46,7 +47,7 @@ impl Experiment {
     /// Counts a suite's trials and tokens. No model is downloaded, trained, loaded or called.
     pub async fn estimate(suite: &Suite) -> Result<Estimate> {
         let design = Design::new(suite).await?;
-        Ok(Plan::new(&design, assumed_profiles(&suite.models_and_twins()?)?)?.estimate())
+        Ok(Plan::new(&design, assumed_profiles(&models_needed(suite, &design)?)?)?.estimate())
     }
 
     /// Does every trial that `folder` has no result for. A trial's failure is recorded there, and is no error here.
@@ -79,6 +80,12 @@ impl Experiment {
         }
         writer.sync()
     }
+}
+
+/// A twin that no defense asks for is not downloaded or trained.
+fn models_needed(suite: &Suite, design: &Design) -> Result<Vec<ModelSettings>> {
+    let needs_twins = design.defenses.iter().any(|defense| defense.needs_tuned_model());
+    Ok(suite.models_and_twins()?.into_iter().filter(|model| needs_twins || model.twin_of.is_none()).collect())
 }
 
 /// Profiles from the settings alone. An embedded model's chat template is not at hand, so its markers are left empty.
