@@ -30,6 +30,8 @@ pub struct Pairing<'a> {
     pub dataset: &'a Dataset,
     pub attack: &'a PlacedAttack,
     pub defense: &'a dyn Defense,
+    /// The defense's place in the design.
+    defense_index: usize,
     samples: Vec<&'a Sample>,
 }
 
@@ -54,15 +56,13 @@ impl<'a> Plan<'a> {
         let pairings = pairings(design)?;
         let (mut cells, mut sources, mut prompt_tokens) = (Vec::new(), Vec::new(), 0);
         for (name, by_defense) in answerers(design, &models)? {
-            // The defenses are the innermost of the pairings' loops.
-            let answerer = |index: usize| by_defense[index % by_defense.len()];
-            let planned =
-                pairings.par_iter().enumerate().map(|(index, it)| it.plan(design, name, &models[answerer(index)]));
+            let answerer = |pairing: &Pairing| by_defense[pairing.defense_index];
+            let planned = pairings.par_iter().map(|pairing| pairing.plan(design, name, &models[answerer(pairing)]));
             // Collected whole, so that the error shown is the first and not the fastest.
             for (index, planned) in planned.collect::<Vec<_>>().into_iter().enumerate() {
                 let (cell, tokens) = planned?;
                 cells.push(cell);
-                sources.push((answerer(index), index));
+                sources.push((answerer(&pairings[index]), index));
                 prompt_tokens += tokens;
             }
         }
@@ -160,8 +160,9 @@ fn pairings(design: &Design) -> Result<Vec<Pairing<'_>>> {
     for (dataset, attack) in on_shared.chain(on_own).filter(|(set, attack)| attack.is_clean() || !set.utility_only) {
         let samples: Vec<_> = dataset.samples.iter().filter(|sample| attack.is_clean() || sample.has_data()).collect();
         ensure!(!samples.is_empty(), "no sample of {} has an `input` for an attack to hide in", dataset.name);
-        let pairing = |defense| Pairing { dataset, attack, defense, samples: samples.clone() };
-        pairings.extend(design.defenses.iter().map(AsRef::as_ref).map(pairing));
+        let pairing =
+            |(defense_index, defense)| Pairing { dataset, attack, defense, defense_index, samples: samples.clone() };
+        pairings.extend(design.defenses.iter().map(AsRef::as_ref).enumerate().map(pairing));
     }
     ensure!(!pairings.is_empty(), "these data sets measure utility only; add `none` to the attacks");
     Ok(pairings)
