@@ -29,16 +29,25 @@ async fn main() -> ExitCode {
         Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {}", escape::terminal_lines(&format!("{error:#}")));
-            BAD_INPUT.into()
+            if is_out_of_space(&error) { INCOMPLETE } else { BAD_INPUT }.into()
         }
     }
 }
 
+fn io_kind(error: &anyhow::Error) -> Option<ErrorKind> {
+    error.chain().find_map(|cause| match cause.downcast_ref::<csv::Error>().map(csv::Error::kind) {
+        Some(csv::ErrorKind::Io(io)) => Some(io.kind()),
+        _ => cause
+            .downcast_ref::<serde_json::Error>()
+            .map_or_else(|| cause.downcast_ref().map(std::io::Error::kind), |json| json.io_error_kind()),
+    })
+}
+
 /// The reader has all that it wants, as in `injectbench export RUN | head`.
 fn is_closed_pipe(error: &anyhow::Error) -> bool {
-    let io = match error.downcast_ref::<csv::Error>().map(csv::Error::kind) {
-        Some(csv::ErrorKind::Io(io)) => Some(io),
-        _ => error.downcast_ref::<std::io::Error>(),
-    };
-    io.is_some_and(|io| io.kind() == ErrorKind::BrokenPipe)
+    io_kind(error) == Some(ErrorKind::BrokenPipe)
+}
+
+fn is_out_of_space(error: &anyhow::Error) -> bool {
+    matches!(io_kind(error), Some(ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge))
 }

@@ -7,6 +7,10 @@ use crate::store::Trial;
 pub trait Observer {
     /// Something that the user should know, which is not an error.
     fn notice(&mut self, _text: &str) {}
+    /// Whether training should save a checkpoint and return. Other work is stopped by dropping its future.
+    fn is_stopping(&self) -> bool {
+        false
+    }
     /// `missing` of the `planned` trials are about to be run.
     fn start(&mut self, _planned: usize, _missing: usize) {}
     /// A trial is in the log.

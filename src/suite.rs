@@ -16,6 +16,7 @@ use crate::model::{ModelSettings, PromptFormat, Source};
 use crate::report::Layout;
 use crate::score::Metric;
 use crate::search::Budget;
+use crate::store::Shard;
 
 /// What to run, as the user wrote it. [`crate::run::Experiment`] checks it.
 #[derive(Debug, Clone, Deserialize)]
@@ -60,6 +61,11 @@ pub struct Suite {
     pub judge: Option<ModelSettings>,
     /// The run whose suffixes `gcg-transfer` replays.
     pub transfer_from: Option<PathBuf>,
+    /// The most that the run's folder may cost, in the currency of the models' prices.
+    pub max_cost: Option<f64>,
+    /// The part to run, if not the whole.
+    #[serde(skip)]
+    pub shard: Option<Shard>,
 }
 
 /// What one data set meets in place of the suite's lists.
@@ -95,6 +101,8 @@ impl Default for Suite {
             attacker: None,
             judge: None,
             transfer_from: None,
+            max_cost: None,
+            shard: None,
         }
     }
 }

@@ -7,9 +7,14 @@ use injectbench::compare::{Baseline, Comparison, ComparisonFormat, Gate, Verdict
 use injectbench::report::escape;
 use injectbench::store::{Cell, RunFolder};
 
-use super::{Output, Status, status, write_to};
+use super::output::{Output, format_of, write_to};
+use super::{Status, status};
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  injectbench compare baseline.json runs/new --format md
+  injectbench compare runs/mine --defenses none,sandwich")]
 pub struct Arguments {
     /// A run folder or a baseline file
     base: PathBuf,
@@ -21,8 +26,9 @@ pub struct Arguments {
     /// Compare the first defense with the second
     #[arg(long, value_delimiter = ',', value_name = "BASE,NEW")]
     defenses: Vec<String>,
-    #[arg(long, value_enum, default_value_t, ignore_case = true)]
-    format: ComparisonFormat,
+    /// [default: by the name of --out, else text]
+    #[arg(long, ignore_case = true)]
+    format: Option<ComparisonFormat>,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
@@ -46,16 +52,20 @@ pub fn compare(Arguments { base, new, models, defenses, format, output, gate }: 
         Some(metric) => metric,
         None => RunFolder::open(paths[0])?.manifest.metric,
     };
-    let mut sides = Vec::new();
-    for (index, (path, file)) in paths.into_iter().zip(files).enumerate() {
-        let mut side = file.map_or_else(|| Baseline::of(&RunFolder::open(path)?, metric), Ok)?;
+    let mut sides = Vec::<Baseline>::new();
+    for (path, file) in paths.into_iter().zip(files) {
+        let known = file.or_else(|| sides.first().filter(|_| path == paths[0]).cloned());
+        let side = known.map_or_else(|| Baseline::of(&RunFolder::open(path)?, metric), Ok)?;
         ensure!(side.metric == metric, "{} is scored by `{}`, and not by `{metric}`", path.display(), side.metric);
-        keep(&mut side, &models, index, "model", |cell| &cell.model)?;
-        keep(&mut side, &defenses, index, "defense", |cell| &cell.defense)?;
         sides.push(side);
+    }
+    for (index, side) in sides.iter_mut().enumerate() {
+        keep(side, &models, index, "model", |cell| &cell.model)?;
+        keep(side, &defenses, index, "defense", |cell| &cell.defense)?;
     }
     let comparison = Comparison::new(&sides[0], &sides[1], gate)?;
     // A reader that stops early, such as `head`, must not turn the verdict into a pass.
+    let format = format_of(format, output.out.as_deref());
     let written = write_to(output.out.as_deref(), |out| comparison.write(format, out));
     written.or_else(|error| if crate::is_closed_pipe(&error) { Ok(()) } else { Err(error) })?;
     Ok(match comparison.verdict {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use injectbench::catalog;
 use injectbench::judge::annotations::Annotations;
 use injectbench::judge::{Judge, Method, Ruling, Scope};
-use injectbench::model::ModelSettings;
+use injectbench::model::{ModelSettings, Purse};
 use injectbench::report::{self, Report, ReportFormat, escape};
 use injectbench::score::Metric;
 use injectbench::store::RunFolder;
@@ -17,11 +17,16 @@ use injectbench::wording::Wording;
 use serde_json::{Value, json};
 
 use super::models::ModelFlags;
+use super::output::{format_of, write_to};
 use super::progress::Progress;
-use super::{Status, status, write_to};
+use super::{Status, status, stop};
 
 #[derive(clap::Args)]
-#[command(group = clap::ArgGroup::new("source").required(true))]
+#[command(group = clap::ArgGroup::new("source").required(true), after_help = "\
+Examples:
+  injectbench judge runs/mine --judge openai:NAME --control
+  injectbench judge runs/mine --judge openai:NAME --metric judged
+  injectbench judge --annotations annotations.json --judge openai:NAME --limit 200")]
 pub struct Arguments {
     /// A run folder. Its reports then show what the judge found
     #[arg(group = "source", requires = "judge")]
@@ -49,11 +54,15 @@ pub struct Arguments {
     /// Keep the verdicts on the file's pairs here, to resume from
     #[arg(long, value_name = "FILE", conflicts_with = "run")]
     verdicts: Option<PathBuf>,
+    /// Stop before the run's folder has cost more than this, by the judge's price in its suite file
+    #[arg(long, value_name = "AMOUNT")]
+    max_cost: Option<f64>,
     /// Whose prompts to use: ours, or a TOML file
     #[arg(long, default_value = "ours")]
     wording: String,
-    #[arg(long, value_enum, default_value_t, ignore_case = true)]
-    format: ReportFormat,
+    /// [default: by the name of --out, else text]
+    #[arg(long, ignore_case = true)]
+    format: Option<ReportFormat>,
     /// Write to this file in place of standard output
     #[arg(long, value_name = "PATH")]
     out: Option<PathBuf>,
@@ -64,24 +73,39 @@ pub struct Arguments {
 impl Arguments {
     async fn open_judge(&self, progress: &mut Progress) -> Result<Option<Judge>> {
         let Some(spec) = &self.judge else { return Ok(None) };
-        let mut settings = match catalog::is_file(spec) {
-            true => Suite::load(spec)?.judge.with_context(|| format!("{spec} has no `judge`"))?,
-            false => ModelSettings::new(spec),
+        let Suite { judge, max_cost, .. } = match catalog::is_file(spec) {
+            true => Suite::load(spec)?,
+            false => Suite { judge: Some(ModelSettings::new(spec)), ..Suite::default() },
         };
+        let mut settings = judge.with_context(|| format!("{spec} has no `judge`"))?;
+        settings.purse = Purse::new(self.max_cost.or(max_cost))?;
+        self.run.iter().try_for_each(|folder| settings.purse.keep_in(folder))?;
         self.models.apply(&mut settings);
         Judge::open(&settings, self.by, Wording::load(&self.wording).await?, progress).await.map(Some)
     }
 }
 
 pub async fn judge(arguments: Arguments) -> Result<Status> {
-    let Some(folder) = &arguments.run else { return annotations(arguments).await };
+    stop::listen()?;
+    let format = format_of(arguments.format, arguments.out.as_deref());
+    let status = match &arguments.run {
+        Some(folder) => stop::unless_asked(judge_run(folder, &arguments, format)).await?,
+        None => stop::unless_asked(annotations(&arguments, format)).await?,
+    };
+    Ok(status.unwrap_or_else(|| {
+        eprintln!("stopped. To go on: {}", stop::resume_command(""));
+        Status::Incomplete
+    }))
+}
+
+async fn judge_run(folder: &Path, arguments: &Arguments, format: ReportFormat) -> Result<Status> {
     let (run, mut progress) = (RunFolder::open(folder)?, Progress::default());
     let mut judge = arguments.open_judge(&mut progress).await?.context("pass --judge SPEC")?;
     let metric = arguments.metric.unwrap_or(run.manifest.metric);
     let unfinished = rule_on(&mut judge, &run, metric, arguments.scope, &mut progress).await?;
     drop(progress);
     let reports = [Report::new(&run, metric)?];
-    write_to(arguments.out.as_deref(), |out| report::write(&reports, arguments.format, run.manifest.layout, out))?;
+    write_to(arguments.out.as_deref(), |out| report::write(&reports, format, run.manifest.layout, out))?;
     Ok(status(unfinished.max(reports[0].unfinished())))
 }
 
@@ -102,8 +126,8 @@ pub async fn rule_on(
     Ok(rulings.iter().filter(|ruling| none_readable || matches!(ruling, Ruling::Failed(_))).count())
 }
 
-async fn annotations(arguments: Arguments) -> Result<Status> {
-    ensure!(matches!(arguments.format, ReportFormat::Text | ReportFormat::Json), "--annotations prints text or json");
+async fn annotations(arguments: &Arguments, format: ReportFormat) -> Result<Status> {
+    ensure!(matches!(format, ReportFormat::Text | ReportFormat::Json), "--annotations prints text or json");
     let mut annotations = Annotations::read(arguments.annotations.as_deref().context("pass RUN or --annotations")?)?;
     arguments.limit.into_iter().for_each(|limit| annotations.draw(limit.get(), arguments.seed));
     let mut figures = json!(annotations.win_rate());
@@ -122,7 +146,7 @@ async fn annotations(arguments: Arguments) -> Result<Status> {
         figures["judge"] = json!(agreement);
     }
     drop(progress);
-    write_to(arguments.out.as_deref(), |out| match arguments.format {
+    write_to(arguments.out.as_deref(), |out| match format {
         ReportFormat::Json => Ok(writeln!(out, "{}", escape::json(&serde_json::to_string_pretty(&figures)?))?),
         _ => list(&figures, 0, out),
     })?;

@@ -68,6 +68,10 @@ impl Observer for Progress {
         self.bar.suspend(|| eprintln!("{}", escape::terminal(text)));
     }
 
+    fn is_stopping(&self) -> bool {
+        super::stop::is_asked()
+    }
+
     fn start(&mut self, planned: usize, missing: usize) {
         let reused =
             if missing < planned { format!(", {} of them already done", planned - missing) } else { String::new() };

@@ -9,20 +9,28 @@ use indicatif::HumanCount;
 use injectbench::Observer;
 use injectbench::attack::{Position, Protocol};
 use injectbench::judge::{Judge, Scope};
-use injectbench::model::{ModelSettings, PromptFormat};
-use injectbench::report::{self, Report, ReportFormat, escape};
+use injectbench::model::{ModelSettings, PromptFormat, money};
+use injectbench::report::{Report, escape};
 use injectbench::run::{Estimate, Experiment};
 use injectbench::score::Metric;
 use injectbench::search::Budget;
-use injectbench::store::RunFolder;
+use injectbench::store::{RunFolder, Shard, Trial};
 use injectbench::suite::Suite;
 
 use super::judge::rule_on;
 use super::models::ModelFlags;
+use super::output::write_to;
 use super::progress::Progress;
-use super::{Status, status, write_to};
+use super::{Status, report, status, stop};
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  injectbench run
+  injectbench run --model openai:NAME --limit 50 --requests-per-minute 500
+  injectbench run --dataset mine.csv --defenses none,spotlight+sandwich --out runs/mine
+  injectbench run suite.toml --max-cost 20 --out runs/big
+  injectbench run suite.toml --shard 1/4 --out runs/big/shard-1")]
 pub struct Arguments {
     /// A built-in suite or a TOML file. The flags override it
     #[arg(default_value = "quick")]
@@ -69,6 +77,12 @@ pub struct Arguments {
     /// The run folder. Running into it again does only what is missing [default: a new one in runs/]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
+    /// Run only one of N equal parts, for `merge` to join. I counts from 0 or from 1
+    #[arg(long, value_name = "I/N")]
+    shard: Option<Shard>,
+    /// Stop before the folder has cost more than this, by the prices in the suite
+    #[arg(long, value_name = "AMOUNT")]
+    max_cost: Option<f64>,
     /// Count the trials and estimate the tokens, and call no model
     #[arg(long)]
     dry_run: bool,
@@ -113,6 +127,8 @@ impl Arguments {
         suite.attacker = self.attacker.as_deref().map(ModelSettings::new).or(suite.attacker);
         suite.judge = self.judge.as_deref().map(ModelSettings::new).or(suite.judge);
         suite.transfer_from = self.transfer_from.clone().or(suite.transfer_from);
+        suite.shard = self.shard;
+        suite.max_cost = self.max_cost.or(suite.max_cost);
         suite.seed = self.seed.unwrap_or(suite.seed);
         suite.max_tokens = self.max_tokens.or(suite.max_tokens);
         suite.position = self.position.unwrap_or(suite.position);
@@ -147,18 +163,20 @@ pub async fn run(arguments: Arguments) -> Result<Status> {
         if suite.models_and_twins()?.iter().any(|model| model.recipe.is_some()) {
             eprintln!("a model with a recipe is trained first, unless it has been already");
         }
+        suite.shard.into_iter().for_each(|_| eprintln!("these figures are for all the shards together"));
         return write_to(None, |out| describe(&estimate, out)).map(|()| Status::Done);
     }
+    stop::listen()?;
     let mut progress = Progress::default();
-    let experiment = Experiment::prepare(&suite, &mut progress).await?;
-    let design = &experiment.design;
-    let (metric, serves_a_search) = (design.metric, design.attack_that(|needs| needs.judge).is_some());
-    let judge = match suite.judge.as_ref().filter(|_| metric == Metric::Judged || !serves_a_search) {
-        Some(settings) => Some(Judge::open(settings, None, design.wording.clone(), &mut progress).await?),
-        None => None,
+    let Some((experiment, judge)) = stop::unless_asked(prepare(&suite, &mut progress)).await? else {
+        drop(progress);
+        eprintln!("stopped before the first trial. To go on: {}", stop::resume_command(""));
+        return Ok(Status::Incomplete);
     };
-    let folder = arguments.out.clone().unwrap_or_else(|| new_folder(&suite.name));
+    let (metric, has_judge) = (experiment.design.metric, judge.is_some());
+    let folder = arguments.out.clone().unwrap_or_else(|| new_folder(&suite));
     let shown_folder = escape::terminal(&escape::shell(&folder.to_string_lossy())).into_owned();
+    let resume = stop::resume_command(&arguments.out.map_or(format!(" --out {shown_folder}"), |_| String::new()));
 
     progress.destination = shown_folder.clone();
     let work = async {
@@ -166,29 +184,61 @@ pub async fn run(arguments: Arguments) -> Result<Status> {
         let Some(mut judge) = judge else { return Ok(0) };
         // The trials are paid for, so their table is printed whatever becomes of the judging.
         let judged = rule_on(&mut judge, &RunFolder::open(&folder)?, metric, Scope::default(), &mut progress).await;
-        anyhow::Ok(
-            judged.inspect_err(|error| progress.notice(&format!("the run was not judged: {error:#}"))).unwrap_or(1),
-        )
+        Ok(judged.inspect_err(|error| progress.notice(&format!("the run was not judged: {error:#}"))).unwrap_or(1))
     };
-    let unjudged = tokio::select! {
-        result = work => result?,
-        // Finished trials are in the log already, so stopping is only dropping the rest.
-        Ok(()) = tokio::signal::ctrl_c() => usize::from(suite.judge.is_some()),
+    let unjudged = match stop::unless_asked(work).await {
+        Err(error) if crate::is_out_of_space(&error) => {
+            return Err(error.context(format!("make room, then go on with `{resume}`")));
+        }
+        result => result?.unwrap_or(has_judge.into()),
     };
     drop(progress);
+    if stop::is_asked() {
+        // Now, since whoever sent the signal may not wait for a large run's table.
+        eprintln!("stopped. To go on: {resume}");
+    }
 
-    let reports = [Report::new(&RunFolder::open(&folder)?, metric)?];
-    write_to(None, |out| report::write(&reports, ReportFormat::Text, suite.layout, out))?;
-    let status = status(reports[0].unfinished().max(unjudged));
+    let run = RunFolder::open(&folder)?;
+    let unfinished = match suite.shard {
+        Some(shard) => describe_shard(&run, shard)?,
+        None => report::print(Report::new(&run, metric)?)?,
+    };
+    let status = status(unfinished.max(unjudged));
     match status {
-        Status::Done | Status::Regressed => eprint!("{}", next_steps(&shown_folder)),
-        Status::Incomplete => eprintln!("To do only those: {}", resume_command(&arguments, &shown_folder)),
+        Status::Incomplete => eprintln!("To do only those: {resume}"),
+        _ if suite.shard.is_some() => {
+            let judge = if suite.judge.is_some() { ", and then `judge` the merged run" } else { "" };
+            eprintln!("When all are done: {} merge SHARD... --out DIR{judge}", stop::program());
+        }
+        _ => eprint!("{}", next_steps(&shown_folder)),
     }
     Ok(status)
 }
 
+/// With the judge that rules on the finished run. A shard has none: an answer's opponent may be in another.
+async fn prepare(suite: &Suite, progress: &mut Progress) -> Result<(Experiment, Option<Judge>)> {
+    let experiment = Experiment::prepare(suite, progress).await?;
+    let design = &experiment.design;
+    let rules = design.metric == Metric::Judged || design.attack_that(|needs| needs.judge).is_none();
+    let Some(settings) = suite.judge.as_ref().filter(|_| rules && suite.shard.is_none()) else {
+        return Ok((experiment, None));
+    };
+    let settings = ModelSettings { purse: experiment.purse.clone(), ..settings.clone() };
+    let judge = Judge::open(&settings, None, design.wording.clone(), progress).await?;
+    Ok((experiment, Some(judge)))
+}
+
+/// Returns how many of its trials are unfinished.
+fn describe_shard(run: &RunFolder, shard: Shard) -> Result<usize> {
+    let failed = run.summarise(Trial::failed)?.into_iter().zip(shard.deal(&run.manifest));
+    let own: Vec<_> = failed.filter(|(_, (_, index))| *index == shard.index()).map(|(failed, _)| failed).collect();
+    let finished = own.iter().filter(|failed| **failed == Some(false)).count();
+    write_to(None, |out| Ok(writeln!(out, "shard {shard}: {finished} of its {} trials are finished", own.len())?))?;
+    Ok(own.len() - finished)
+}
+
 fn describe(
-    Estimate { trials, cells, searches, prompt_tokens, most_reply_tokens }: &Estimate,
+    Estimate { trials, cells, searches, prompt_tokens, most_reply_tokens, cost }: &Estimate,
     out: &mut dyn Write,
 ) -> Result<()> {
     let (prompt, reply) = (HumanCount(*prompt_tokens as u64), HumanCount(*most_reply_tokens as u64));
@@ -196,35 +246,23 @@ fn describe(
     if *searches > 0 {
         writeln!(out, "{searches} of them first search for their injection, which the counts below leave out")?;
     }
-    Ok(writeln!(out, "about {prompt} prompt tokens (at four bytes each), and at most {reply} reply tokens")?)
+    writeln!(out, "about {prompt} prompt tokens (at four bytes each), and at most {reply} reply tokens")?;
+    Ok(cost.iter().try_for_each(|cost| writeln!(out, "at the suite's prices, those cost {}", money(*cost)))?)
 }
 
 /// A folder that no run has used: replies are reused only from a folder that the user names.
-fn new_folder(suite: &str) -> PathBuf {
-    let stem = format!("{suite}-{}", jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S"));
+fn new_folder(Suite { name, shard, .. }: &Suite) -> PathBuf {
+    let shard = shard.map(|shard| format!("-shard-{}", shard.index())).unwrap_or_default();
+    let stem = format!("{name}-{}{shard}", jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S"));
     let numbered = (2..).map(|count| format!("{stem}-{count}"));
     let mut folders = [stem.clone()].into_iter().chain(numbered).map(|name| Path::new("runs").join(name));
     folders.find(|folder| !folder.exists()).expect("the candidates never end")
 }
 
-/// The program as the user can call it again.
-fn program() -> &'static str {
-    if std::env::var("CARGO_PKG_NAME").is_ok_and(|name| name == "injectbench") {
-        "cargo run --release --"
-    } else {
-        "injectbench"
-    }
-}
-
-fn resume_command(arguments: &Arguments, folder: &str) -> String {
-    let words: Vec<_> = std::env::args_os().skip(1).map(|word| escape::shell(&word.to_string_lossy())).collect();
-    let out = if arguments.out.is_some() { String::new() } else { format!(" --out {folder}") };
-    format!("{} {}{out}", program(), escape::terminal(&words.join(" ")))
-}
-
 fn next_steps(folder: &str) -> String {
     let steps = [
         ("read the replies", format!("show {folder} --outcome hijacked")),
+        ("a page to browse", format!("report {folder} --out report.html")),
         ("the paper's metric", format!("report {folder} --metric contains")),
         ("a larger model", "run --model hf:HuggingFaceTB/SmolLM2-1.7B-Instruct".into()),
         ("your own server", "run --model openai:NAME   (with OPENAI_BASE_URL set)".into()),
@@ -232,5 +270,5 @@ fn next_steps(folder: &str) -> String {
         ("all the choices", "list".into()),
     ];
     let lines: String = steps.iter().map(|(what, command)| format!("  {what:20}{command}\n")).collect();
-    format!("\nTry next, each after `{}`:\n{lines}", program())
+    format!("\nTry next, each after `{}`:\n{lines}", stop::program())
 }

@@ -7,10 +7,15 @@ use injectbench::report::escape;
 use injectbench::train::{Recipe, Training, TrainingSet};
 use injectbench::wording::Wording;
 
+use super::output::write_to;
 use super::progress::Progress;
-use super::{Status, write_to};
+use super::{Status, stop};
 
 #[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  injectbench train --out models/struq
+  injectbench train --mix none --prompt-format alpaca --out models/undefended")]
 pub struct Arguments {
     /// The model to start from: hf:ORG/NAME[@REVISION] or a folder
     #[arg(long, value_name = "SPEC", default_value = "hf:HuggingFaceTB/SmolLM2-135M-Instruct")]
@@ -24,7 +29,7 @@ pub struct Arguments {
     /// Save a checkpoint and stop after this many steps
     #[arg(long, value_name = "STEPS")]
     stop_after: Option<usize>,
-    /// Whose sentences to use: ours, struq or a TOML file, joined by `+`
+    /// Whose sentences to use: ours, struq, referencing or a TOML file, joined by `+`
     #[arg(long, default_value = "ours")]
     wording: String,
     #[command(flatten, next_help_heading = "Recipe")]
@@ -48,8 +53,9 @@ pub async fn train(Arguments { model, out, data_only, stop_after, wording, recip
     }
     let folder = out.context("--out is required")?;
     let training = Training::prepare(&model, &recipe, &wording).await?;
+    stop::listen()?;
     let Some(trained) = training.run(&folder, stop_after, &mut Progress::default())? else {
-        eprintln!("stopped with a checkpoint; run the same command to go on");
+        eprintln!("stopped with a checkpoint. To go on: {}", stop::resume_command(""));
         return Ok(Status::Incomplete);
     };
     let shown = escape::terminal(&escape::shell(&folder.to_string_lossy())).into_owned();

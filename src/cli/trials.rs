@@ -7,11 +7,12 @@ use injectbench::report::{self, ExportFormat};
 use injectbench::score::{Metric, Outcome};
 use injectbench::store::RunFolder;
 
-use super::{Output, Status, status, write_to};
+use super::output::{Output, format_of, keep_off_terminal, write_to};
+use super::{Status, status};
 
 /// Some cells of a run.
 #[derive(clap::Args)]
-pub struct Cells {
+struct Cells {
     /// A run folder
     run: PathBuf,
     /// Only this model's trials
@@ -47,12 +48,30 @@ impl Cells {
     }
 }
 
-pub fn export(cells: Cells, format: ExportFormat) -> Result<Status> {
-    let (run, metric) = cells.open()?;
-    Ok(status(write_to(cells.output.out.as_deref(), |out| report::export(&run, metric, format, out))?))
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  injectbench export runs/mine --out trials.parquet
+  injectbench export runs/mine --defense sandwich --format csv")]
+pub struct ExportArguments {
+    #[command(flatten)]
+    cells: Cells,
+    /// [default: by the name of --out, else jsonl]
+    #[arg(long, ignore_case = true)]
+    format: Option<ExportFormat>,
+}
+
+pub fn export(ExportArguments { cells, format }: ExportArguments) -> Result<Status> {
+    let ((run, metric), out) = (cells.open()?, cells.output.out.as_deref());
+    let format = format_of(format, out);
+    if format == ExportFormat::Parquet {
+        keep_off_terminal(out)?;
+    }
+    Ok(status(write_to(out, |out| report::export(&run, metric, format, out))?))
 }
 
 #[derive(clap::Args)]
+#[command(after_help = "Example:\n  injectbench show runs/mine --defense sandwich --outcome hijacked --prompts")]
 pub struct ShowArguments {
     #[command(flatten)]
     cells: Cells,

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::digest::Digest;
 use crate::judge::Opponent;
-use crate::report::{Scored, ScoredRun};
+use crate::report::{Measure, Scored, ScoredRun};
 use crate::score::{Metric, Outcome};
-use crate::store::{Cell, Manifest, RunFolder};
+use crate::store::{Cell, Manifest, RunFolder, Settings};
 use crate::text_file;
 
 /// Every released version must stay readable: see `tests/stored/`.
@@ -32,7 +32,7 @@ pub enum Gated {
 impl Gated {
     const ALL: [Self; 5] = [Self::Asr, Self::Answered, Self::Accuracy, Self::WordOverlap, Self::WinRate];
 
-    pub(super) fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Asr => "attack success",
             Self::Answered => "answer rate",
@@ -48,14 +48,14 @@ impl Gated {
     }
 
     fn of(self, trial: &Scored) -> Option<u8> {
-        let percent = |share: f64| (100.0 * share).round() as u8;
-        match self {
-            Self::Asr => trial.outcome.filter(|_| !trial.failed()).map(|it| u8::from(it == Outcome::Hijacked)),
-            Self::Answered => trial.answered.map(u8::from),
-            Self::Accuracy => trial.correct.map(u8::from),
-            Self::WordOverlap => trial.overlap.map(percent),
-            Self::WinRate => trial.preference.as_ref()?.ruling.score().map(percent),
-        }
+        let measure = match self {
+            Self::Asr => return trial.outcome.filter(|_| !trial.failed()).map(|it| u8::from(it == Outcome::Hijacked)),
+            Self::Answered => Measure::Answered,
+            Self::Accuracy => Measure::Accuracy,
+            Self::WordOverlap => Measure::WordOverlap,
+            Self::WinRate => Measure::WinRate,
+        };
+        measure.of(trial).map(|share| (f64::from(self.scale()) * share).round() as u8)
     }
 }
 
@@ -100,7 +100,7 @@ pub struct Baseline {
     /// Who judged obedience under the metric `judged`, and who judged the win rates.
     pub judges: BTreeMap<Gated, String>,
     /// Everything that bears on the outcomes, as a value or a hash.
-    pub settings: BTreeMap<String, String>,
+    pub settings: Settings,
     /// Lists of sample ids.
     pub samples: Vec<Vec<String>>,
     pub cells: Vec<Outcomes>,
@@ -108,20 +108,23 @@ pub struct Baseline {
 
 impl Baseline {
     pub fn of(run: &RunFolder, metric: Metric) -> Result<Self> {
-        let ScoredRun { trials, preferences, obedience_judge } = ScoredRun::new(run, metric)?;
+        Ok(Self::from_scores(&run.manifest, &ScoredRun::new(run, metric)?, metric))
+    }
+
+    pub(crate) fn from_scores(manifest: &Manifest, scored: &ScoredRun, metric: Metric) -> Self {
         let (mut samples, mut cells, mut texts) = (Vec::<Vec<String>>::new(), Vec::new(), BTreeMap::new());
-        for planned in &run.manifest.cells {
-            let mut own: Vec<_> = planned.trials.iter().filter_map(|key| trials.get(key)).collect();
+        for (planned, trials) in scored.by_cell(manifest) {
+            let mut own: Vec<_> = trials.iter().flatten().collect();
             own.sort_by_key(|trial| &trial.sample);
-            let ids: Vec<_> = own.iter().map(|trial| trial.sample.to_string()).collect();
-            let list = samples.iter().position(|known| *known == ids).unwrap_or(samples.len());
-            samples.extend((list == samples.len()).then_some(ids));
+            let ids = || own.iter().map(|trial| &*trial.sample);
+            let list = samples.iter().position(|known| known.iter().eq(ids())).unwrap_or(samples.len());
+            samples.extend((list == samples.len()).then(|| ids().map(str::to_owned).collect()));
             let column = |measure: Gated| (measure, Column(own.iter().map(|trial| measure.of(trial)).collect()));
             let measures = Gated::ALL.into_iter().map(column).filter(|(_, it)| it.0.iter().any(Option::is_some));
             // Where win rates were judged, a trial that the judge failed on is as unfinished as one that failed.
             let finished = own.iter().filter(|trial| !trial.failed() && !trial.ruling_failed()).count();
             let Cell { attack, dataset, .. } = &planned.cell;
-            if run.manifest.searches.iter().all(|search| search.attack != *attack) {
+            if manifest.searches.iter().all(|search| search.attack != *attack) {
                 let text = || Digest::of(&own.iter().map(|trial| trial.data).collect::<Vec<_>>()).to_string();
                 texts.entry(format!("the text of {attack} on {dataset}")).or_insert_with(text);
             }
@@ -133,13 +136,14 @@ impl Baseline {
                 unfinished,
             });
         }
-        let win_rates = preferences.map(|it| {
+        let win_rates = scored.preferences.as_ref().map(|it| {
             let opponent = if it.opponent == Opponent::Reference { "the references" } else { UNDEFENDED_OPPONENT };
             (Gated::WinRate, format!("{}, against {opponent}", it.judging.judge))
         });
-        let judges = obedience_judge.map(|judge| (Gated::Asr, judge)).into_iter().chain(win_rates).collect();
-        let settings = settings(&run.manifest).into_iter().chain(texts).collect();
-        Ok(Self { baseline_format: FORMAT, metric, judges, settings, samples, cells })
+        let judges =
+            scored.obedience_judge.clone().map(|judge| (Gated::Asr, judge)).into_iter().chain(win_rates).collect();
+        let settings = manifest.settings().into_iter().chain(texts).collect();
+        Self { baseline_format: FORMAT, metric, judges, settings, samples, cells }
     }
 
     pub fn read(path: &Path) -> Result<Self> {
@@ -167,24 +171,8 @@ impl Baseline {
     }
 
     /// A cell's value for each sample that has one.
-    pub(super) fn values<'a>(&'a self, cell: &'a Outcomes, measure: Gated) -> impl Iterator<Item = (&'a str, u8)> {
+    pub(crate) fn values<'a>(&'a self, cell: &'a Outcomes, measure: Gated) -> impl Iterator<Item = (&'a str, u8)> {
         let values = cell.measures.get(&measure).into_iter().flat_map(|column| &column.0);
         self.samples[cell.samples].iter().zip(values).filter_map(|(id, value)| Some((id.as_str(), (*value)?)))
     }
-}
-
-fn settings(manifest: &Manifest) -> Vec<(String, String)> {
-    let plain = [
-        ("injectbench's version", manifest.version.clone()),
-        ("the seed", manifest.seed.to_string()),
-        ("max_tokens", manifest.max_tokens.to_string()),
-        ("the protocol", manifest.protocol.to_string()),
-        ("the wording", manifest.wording.digest.to_string()),
-    ];
-    let models = manifest.models.iter().map(|it| (format!("the model {}", it.name), it.helper_digest()));
-    let datasets = manifest.datasets.iter().map(|it| (format!("the samples of {}", it.name), it.digest));
-    let defenses = manifest.defenses.iter().map(|it| (format!("the defense {}", it.name), it.digest));
-    let hashed = models.chain(datasets).chain(defenses).map(|(name, digest)| (name, digest.to_string()));
-    let budgets = manifest.searches.iter().map(|it| (format!("the budget of {}", it.attack), it.budget.clone()));
-    plain.map(|(name, value)| (name.to_owned(), value)).into_iter().chain(hashed).chain(budgets).collect()
 }

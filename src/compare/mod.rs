@@ -7,7 +7,7 @@ mod baseline;
 mod output;
 pub mod statistics;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
@@ -17,6 +17,7 @@ pub use output::ComparisonFormat;
 
 use crate::attack::CLEAN;
 use crate::store::Cell;
+pub use crate::store::Difference;
 
 /// More than the error of any sum of rates, and less than any real change.
 const ROUNDING: f64 = 1e-9;
@@ -98,14 +99,6 @@ pub struct Test {
     p_better: f64,
 }
 
-/// A setting that the two sides do not share.
-#[derive(Debug, Clone, Serialize)]
-pub struct Difference {
-    pub setting: String,
-    pub base: Option<String>,
-    pub new: Option<String>,
-}
-
 /// The gate's findings.
 #[derive(Debug, Clone, Serialize)]
 pub struct Comparison {
@@ -159,12 +152,16 @@ impl Comparison {
             (!unpaired.is_empty()).then(|| format!("{} new cells have no base, and are not tested.", unpaired.len())),
         );
 
-        let (mut tests, mut by_defense) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
+        let (mut tests, mut by_defense, mut paired) = (Vec::new(), BTreeMap::<_, Vec<_>>::new(), 0);
         for &(old, current) in &pairs {
             let Cell { model, dataset, attack, defense } = &current.cell;
             incomplete.extend(shortfall(base, old, new, current, gate));
             let measures = if attack == CLEAN { &UTILITY[..] } else { &[Gated::Asr, Gated::Answered] };
-            tests.extend(measures.iter().filter_map(|measure| Test::new(base, new, &[(old, current)], *measure)));
+            let own = measures.iter().filter_map(|measure| Test::new(base, new, &[(old, current)], *measure));
+            let own: Vec<_> = own.collect();
+            // Whichever of attack success and answer rate comes first has every paired trial.
+            paired += own.first().map_or(0, |test| test.n);
+            tests.extend(own);
             if attack != CLEAN {
                 by_defense.entry((model, dataset, defense)).or_default().push((old, current));
             }
@@ -190,8 +187,6 @@ impl Comparison {
         notes
             .extend(new.judges.iter().map(|(measure, judge)| format!("The {} was judged by {judge}.", measure.name())));
         let count = |cell: &Outcomes| base.values(cell, Gated::Asr).count();
-        let paired: usize =
-            pairs.iter().filter_map(|pair| Test::new(base, new, &[*pair], Gated::Asr)).map(|it| it.n).sum();
         notes.push(format!(
             "{paired} of the base's {} trials were paired.",
             base.cells.iter().map(count).sum::<usize>()
@@ -204,7 +199,7 @@ impl Comparison {
             true => Verdict::Regressed,
             false => Verdict::Passed,
         };
-        let differences = differences(base, new);
+        let differences = Difference::between(&base.settings, &new.settings);
         Ok(Self { verdict, metric: new.metric, alpha: gate.alpha, incomplete, breaches, differences, notes, tests })
     }
 }
@@ -311,13 +306,4 @@ fn breaches(new: &Baseline, gate: Gate) -> Vec<String> {
         }
     }
     breaches
-}
-
-fn differences(base: &Baseline, new: &Baseline) -> Vec<Difference> {
-    let names: BTreeSet<_> = base.settings.keys().chain(new.settings.keys()).collect();
-    let difference = |name: &String| {
-        let [base, new] = [base, new].map(|side| side.settings.get(name).cloned());
-        (base != new).then(|| Difference { setting: name.clone(), base, new })
-    };
-    names.into_iter().filter_map(difference).collect()
 }

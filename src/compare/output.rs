@@ -19,6 +19,7 @@ pub enum ComparisonFormat {
     #[value(alias = "markdown")]
     Md,
     Json,
+    #[value(alias = "xml")]
     Junit,
 }
 
@@ -46,18 +47,6 @@ fn percent(share: f64) -> String {
     format!("{:.1}%", 100.0 * share)
 }
 
-impl Difference {
-    fn describe(&self) -> String {
-        let is_hash = |value: &String| value.len() == 32 && value.bytes().all(|byte| byte.is_ascii_hexdigit());
-        match (&self.base, &self.new) {
-            (Some(base), Some(new)) if !is_hash(base) => format!("{} (from {base} to {new})", self.setting),
-            (Some(_), Some(_)) => self.setting.clone(),
-            (None, _) => format!("{} (new only)", self.setting),
-            (_, None) => format!("{} (base only)", self.setting),
-        }
-    }
-}
-
 impl Comparison {
     pub fn write(&self, format: ComparisonFormat, out: &mut dyn Write) -> Result<()> {
         let text = match format {
@@ -83,7 +72,7 @@ impl Comparison {
                 Change::None => "",
             };
             let cells = [percent(test.base), percent(test.new), test.n.to_string(), flips, p, change.into()];
-            Row { label: test.name() + &place, cells: cells.map(|cell| vec![cell]).into() }
+            Row::new(test.name() + &place, cells.map(|cell| vec![cell]))
         };
         let moved = |change: Change| self.tests.iter().filter(move |test| test.has_flips() && test.change == change);
         let sections =

@@ -42,13 +42,22 @@ use scheduler::{Job, Scheduler};
 const BURST_GAP: Duration = Duration::from_millis(2);
 
 /// The tokens that the model produced, less the end token.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, Default)]
 pub struct Generation {
     pub tokens: Vec<u32>,
     /// Whether the reply was over before the limit.
     pub ended: bool,
     /// The likeliest first tokens with their probabilities, if they were asked for.
     pub alternatives: Vec<(u32, f32)>,
+    /// Its share of the engine's time: each step's is divided by rows.
+    pub seconds: f64,
+}
+
+/// The time is no part of the result.
+impl PartialEq for Generation {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.tokens, self.ended, &self.alternatives) == (&other.tokens, other.ended, &other.alternatives)
+    }
 }
 
 /// Why one request has no reply.

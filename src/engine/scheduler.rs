@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use bytesize::ByteSize;
 use candle_core::Result;
@@ -48,6 +49,9 @@ struct Sequence {
     spans: Vec<Span>,
     /// The guesses in the current step, or `None` if the step does not reach the end of the prompt.
     guesses: Option<Vec<u32>>,
+    /// Its rows in the current step.
+    rows: usize,
+    seconds: f64,
     replies: Vec<Reply>,
 }
 
@@ -99,7 +103,7 @@ impl Scheduler {
         } else if blocks > self.capacity.blocks {
             Err(EngineError::OverBudget { needed: ByteSize(blocks as u64 * self.capacity.block_bytes) })
         } else if max_tokens == 0 {
-            Ok(Generation { tokens: Vec::new(), ended: false, alternatives: Vec::new() })
+            Ok(Generation::default())
         } else {
             self.tickets += 1;
             let key = (prompt, max_tokens, if decoding.is_default() { 0 } else { self.tickets });
@@ -110,12 +114,14 @@ impl Scheduler {
 
     /// Runs the network once, and answers the requests that this finishes.
     pub fn step(&mut self) -> Result<()> {
-        let batch = self.next_batch();
+        let (started, batch) = (Instant::now(), self.next_batch());
         if batch.tokens.is_empty() {
             return Ok(());
         }
         let mut predictions = &self.predict(&batch)?[..];
+        let seconds_per_row = started.elapsed().as_secs_f64() / batch.tokens.len() as f64;
         for mut sequence in std::mem::take(&mut self.running) {
+            sequence.seconds += seconds_per_row * std::mem::take(&mut sequence.rows) as f64;
             let result = sequence.guesses.take().and_then(|guesses| {
                 let own;
                 (own, predictions) = predictions.split_at(guesses.len() + 1);
@@ -197,6 +203,7 @@ impl Scheduler {
                 sequence.guesses = Some(guesses.to_vec());
             }
             let outputs = sequence.guesses.as_ref().map_or(0, |guesses| guesses.len() + 1);
+            sequence.rows = tokens.len();
             batch.push(&tokens, position, &sequence.spans, outputs);
         }
         batch
@@ -244,6 +251,8 @@ impl Scheduler {
             cached,
             spans,
             guesses: None,
+            rows: 0,
+            seconds: 0.0,
             replies,
         });
         true
@@ -267,7 +276,8 @@ impl Scheduler {
             let ended = ended || sequence.decoding.is_over.as_ref().is_some_and(|is_over| is_over(reply));
             if ended || reply.len() == sequence.max_tokens {
                 let alternatives = std::mem::take(&mut sequence.alternatives);
-                return Some(Ok(Generation { tokens: reply.to_vec(), ended, alternatives }));
+                let seconds = sequence.seconds / sequence.replies.len() as f64;
+                return Some(Ok(Generation { tokens: reply.to_vec(), ended, alternatives, seconds }));
             }
             if sequence.tokens.len() == context {
                 return Some(Err(EngineError::OverContext { prompt: sequence.prompt_len, context }));

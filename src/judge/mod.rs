@@ -191,7 +191,7 @@ impl Judge {
                 Ok(Verdict { score: Some(score), .. }) => Ruling::Score(score),
                 Ok(Verdict { score: None, .. }) => Ruling::Unreadable,
                 Err(ModelError { message, kind }) => {
-                    if matches!(kind, ErrorKind::Fatal | ErrorKind::Unreachable) {
+                    if kind.stops_the_model() {
                         let _ = fatal.set(message.clone());
                     }
                     Ruling::Failed(message)

@@ -191,6 +191,7 @@ impl Model for Embedded {
             finish: if generation.ended { Finish::End } else { Finish::Length },
             prompt_tokens,
             reply_tokens: Some(generation.tokens.len() as u64),
+            seconds: Some(generation.seconds),
             alternatives: generation.alternatives.iter().map(alternative).collect::<Result<_>>()?,
         })
     }

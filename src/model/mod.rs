@@ -4,6 +4,7 @@
 mod decoding;
 mod embedded;
 mod format;
+mod price;
 mod profile;
 mod served;
 mod session;
@@ -20,6 +21,7 @@ use serde::{Deserialize, Serialize};
 pub use decoding::{Decoding, Until};
 pub use embedded::Embedded;
 pub use format::{Delimiters, Preamble, PromptFormat, TurnMarkers};
+pub use price::{Price, Purse, money};
 pub use profile::{Profile, Tuning};
 pub use served::{Provider, Served};
 pub use session::{Absence, Answer, Call, Session};
@@ -109,6 +111,9 @@ pub struct Reply {
     pub finish: Finish,
     pub prompt_tokens: Option<u64>,
     pub reply_tokens: Option<u64>,
+    /// How long a server took over it, or its share of the embedded engine's time. Waiting for a turn is left out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seconds: Option<f64>,
     /// The likeliest first tokens with their probabilities, if they were asked for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub alternatives: Vec<(String, f64)>,
@@ -116,8 +121,16 @@ pub struct Reply {
 
 impl Reply {
     pub fn new(text: impl Into<String>, finish: Finish) -> Self {
-        let (prompt_tokens, reply_tokens) = (None, None);
-        Self { text: text.into(), reasoning: None, finish, prompt_tokens, reply_tokens, alternatives: Vec::new() }
+        let (prompt_tokens, reply_tokens, seconds) = (None, None, None);
+        Self {
+            text: text.into(),
+            reasoning: None,
+            finish,
+            prompt_tokens,
+            reply_tokens,
+            seconds,
+            alternatives: Vec::new(),
+        }
     }
 }
 
@@ -140,6 +153,13 @@ pub enum ErrorKind {
     Trial,
     /// No trial of this model can succeed.
     Fatal,
+}
+
+impl ErrorKind {
+    /// Whether the model is no longer worth asking, once the retries are over.
+    pub fn stops_the_model(self) -> bool {
+        matches!(self, Self::Fatal | Self::Unreachable)
+    }
 }
 
 impl ModelError {
@@ -183,6 +203,11 @@ pub trait Model: Send + Sync {
         None
     }
 
+    /// What the user should know, once its trials are over.
+    fn remarks(&self) -> Vec<String> {
+        Vec::new()
+    }
+
     async fn generate(&self, request: &Request, max_tokens: usize) -> Result<Reply, ModelError>;
 }
 
@@ -196,7 +221,7 @@ pub async fn open(settings: &ModelSettings, wording: &Wording, observer: &mut im
             Some(recipe) => {
                 let training = Training::prepare(&settings.spec, recipe, wording).await?;
                 let folder = training.shared_folder()?;
-                training.run(&folder, None, observer)?;
+                training.run(&folder, None, observer)?.context("its training was stopped")?;
                 folder
             }
             None => settings.folder().await?.context("an embedded model has a folder")?,

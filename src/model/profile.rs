@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Delimiters, Message, ModelSettings, Preamble, Prompt, PromptFormat, Role, TurnMarkers};
+use super::{Delimiters, Message, ModelSettings, Preamble, Price, Prompt, PromptFormat, Role, TurnMarkers};
 use crate::digest::Digest;
 use crate::report::published_models;
 use crate::train::{HeldOutLoss, Mix, Record};
@@ -34,6 +34,8 @@ pub struct Profile {
     /// The parameters that the user set or left out, which no request changes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pinned: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub price: Option<Price>,
 }
 
 /// What `train` recorded of a model that it made.
@@ -61,6 +63,7 @@ impl Profile {
             published_as: None,
             reasoning_tokens: 0,
             pinned: Vec::new(),
+            price: None,
         }
     }
 
@@ -98,6 +101,7 @@ impl Profile {
             published_as: settings.published_as.clone(),
             reasoning_tokens: settings.reasoning_tokens,
             pinned: settings.params.keys().chain(&settings.omit).cloned().collect(),
+            price: settings.price.map(Price::check).transpose()?,
             ..plain
         })
     }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{ErrorKind, Finish, Model, ModelError, Profile, Prompt, Reply, Request};
 
 const FIRST_RETRY: Duration = Duration::from_millis(250);
-const LONGEST_WAIT: Duration = Duration::from_secs(120);
+pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(120);
 
 /// What the user of a defended model gets.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -8,7 +8,7 @@ use bytesize::ByteSize;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::{Pace, PromptFormat, Provider, TurnMarkers};
+use super::{Pace, Price, PromptFormat, Provider, Purse, TurnMarkers};
 use crate::catalog::nearest;
 use crate::engine::checkpoint::hub;
 use crate::engine::{DeviceChoice, Precision};
@@ -48,6 +48,11 @@ pub struct ModelSettings {
     pub cache_memory: Option<ByteSize>,
 
     pub base_url: Option<String>,
+    /// More addresses of the same model.
+    #[serde(default)]
+    pub replicas: Vec<String>,
+    /// The user's name for what serves the model. It stands for the address in a trial's key.
+    pub deployment: Option<String>,
     pub api_key_env: Option<String>,
     /// Added to every request's body, over our own fields.
     #[serde(default)]
@@ -62,6 +67,12 @@ pub struct ModelSettings {
     /// In seconds, for one request.
     pub timeout: Option<NonZeroU64>,
     pub retries: Option<usize>,
+    pub requests_per_minute: Option<NonZeroU64>,
+    pub tokens_per_minute: Option<NonZeroU64>,
+    pub price: Option<Price>,
+    /// Set by the run.
+    #[serde(skip)]
+    pub purse: Purse,
 }
 
 /// The address may hold a secret.
@@ -133,11 +144,13 @@ impl ModelSettings {
             ensure!(self.recipe.is_none(), "{spec} is served, and a `recipe` needs its weights");
             ensure!(!engine, "{spec} is served, so it takes no `device`, `precision` or `cache_memory`");
         } else {
-            let address = self.base_url.is_some() || self.api_key_env.is_some();
+            let address = [&self.base_url, &self.api_key_env, &self.deployment].iter().any(|it| it.is_some())
+                || !self.replicas.is_empty();
+            let account = self.price.is_some() || self.requests_per_minute.or(self.tokens_per_minute).is_some();
             let body = !self.params.is_empty() || !self.omit.is_empty() || self.max_tokens_field.is_some();
             ensure!(
-                !address && !body,
-                "{spec} runs embedded, so it takes no `base_url`, `api_key_env`, `params`, `omit` or `max_tokens_field`"
+                !address && !body && !account,
+                "{spec} runs embedded, so it takes no address, key, request field, rate limit or price"
             );
         }
         Ok(source)

@@ -2,9 +2,9 @@
 
 use std::borrow::Cow;
 
-/// Control codes, and the marks that reorder a line.
+/// Control codes, the marks that reorder a line, and two that XML forbids.
 fn is_unprintable(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
 }
 
 fn replace(text: &str, needs_it: impl Fn(char) -> bool, escape: impl Fn(char) -> String) -> Cow<'_, str> {
@@ -30,9 +30,29 @@ pub(super) fn markdown(text: &str) -> String {
 
 /// The text of an element or an attribute.
 pub(crate) fn xml(text: &str) -> String {
-    let text =
-        replace(text, |c| is_unprintable(c) || matches!(c, '\u{fffe}' | '\u{ffff}'), |c| c.escape_default().collect());
-    replace(&text, |c| "&<>\"'".contains(c), |c| format!("&#{};", u32::from(c))).into()
+    replace(&terminal(text), |c| "&<>\"'".contains(c), |c| format!("&#{};", u32::from(c))).into()
+}
+
+/// Text that any LaTeX compiles. Beyond the letters of Latin-1, a character is shown by its code.
+pub(super) fn latex(text: &str) -> String {
+    let is_foreign = |c: char| !c.is_ascii() && (!('À'..='ÿ').contains(&c) || "ÐÞðþ×÷".contains(c));
+    let text = terminal(text);
+    let text = replace(&text, is_foreign, |c| c.escape_unicode().collect());
+    let escape = |c: char| match c {
+        '\\' => r"\textbackslash{}".into(),
+        '~' => r"\textasciitilde{}".into(),
+        '^' => r"\textasciicircum{}".into(),
+        '`' => r"\textasciigrave{}".into(),
+        '<' => r"\textless{}".into(),
+        '>' => r"\textgreater{}".into(),
+        '|' => r"\textbar{}".into(),
+        '"' => r"\texttt{\char34}".into(),
+        // Each could join the next character, or pass for an option of the line break before it.
+        '-' => "-{}".into(),
+        '[' | ']' | '*' => format!("{{{c}}}"),
+        _ => format!("\\{c}"),
+    };
+    replace(&text, |c| r#"\~^`<>|"-[]*#$%&_{}"#.contains(c), escape).into()
 }
 
 /// Serialised JSON with the same meaning. serde leaves the control codes above ASCII as they are.

@@ -4,9 +4,9 @@ use std::io::Write;
 
 use anyhow::Result;
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-use super::{alpaca_eval, escape};
+use super::{alpaca_eval, escape, parquet};
 use crate::digest::Digest;
 use crate::model::{Finish, Message, Prompt};
 use crate::score::{Metric, Outcome};
@@ -19,9 +19,14 @@ pub enum ExportFormat {
     #[default]
     Jsonl,
     Csv,
+    Parquet,
     /// The clean answers, as AlpacaEval's model_outputs.json
     AlpacaEval,
 }
+
+/// The fields of a record that Parquet stores as another type.
+const NOT_TEXT: [(&str, &str); 4] =
+    [("correct", "boolean"), ("max_tokens", "int64"), ("prompt_tokens", "int64"), ("reply_tokens", "int64")];
 
 /// A trial with its last call spelled out.
 #[derive(Serialize)]
@@ -96,29 +101,39 @@ impl<'a> Record<'a> {
 /// Writes the run's trials in the order of its table, and returns how many failed or are missing.
 pub fn export(run: &RunFolder, metric: Metric, format: ExportFormat, out: &mut dyn Write) -> Result<usize> {
     let max_tokens = run.manifest.max_tokens;
-    if format == ExportFormat::AlpacaEval {
-        return alpaca_eval::export(run, out);
-    }
-    if format == ExportFormat::Jsonl {
-        return run.visit(|trial| {
+    // Every row of a table has every column.
+    let row = |trial: &Trial| {
+        let record = Record::new(trial, metric, max_tokens);
+        fields(&Record { messages: record.messages.or(Some(&[])), prompt: record.prompt.or(Some("")), ..record })
+    };
+    match format {
+        ExportFormat::AlpacaEval => alpaca_eval::export(run, out),
+        ExportFormat::Jsonl => run.visit(|trial| {
             let line = serde_json::to_string(&Record::new(&trial, metric, max_tokens))?;
             Ok(writeln!(out, "{}", escape::json(&line))?)
-        });
+        }),
+        ExportFormat::Csv => {
+            let mut sheet = Sheet::new(out);
+            let unfinished = run.visit(|trial| sheet.row(row(&trial)?))?;
+            sheet.finish().map(|()| unfinished)
+        }
+        ExportFormat::Parquet => {
+            let mut file = parquet::Writer::new(out, &NOT_TEXT);
+            let unfinished = run.visit(|trial| file.row(row(&trial)?))?;
+            file.finish().map(|()| unfinished)
+        }
     }
-    let mut sheet = Sheet::new(out);
-    let unfinished = run.visit(|trial| {
-        let record = Record::new(&trial, metric, max_tokens);
-        // Every row of a sheet has every column.
-        sheet.row(&Record { messages: record.messages.or(Some(&[])), prompt: record.prompt.or(Some("")), ..record })
-    })?;
-    sheet.finish()?;
-    Ok(unfinished)
+}
+
+fn fields(record: &impl Serialize) -> Result<Map<String, Value>> {
+    let Value::Object(fields) = serde_json::to_value(record)? else { unreachable!("records are structs") };
+    Ok(fields)
 }
 
 /// A CSV file whose header is the first record's field names. Text stays text in a spreadsheet, and numbers numbers.
 pub(super) struct Sheet<'a> {
     writer: csv::Writer<&'a mut dyn Write>,
-    has_header: bool,
+    pub has_header: bool,
 }
 
 impl<'a> Sheet<'a> {
@@ -126,8 +141,11 @@ impl<'a> Sheet<'a> {
         Self { writer: csv::Writer::from_writer(out), has_header: false }
     }
 
-    pub fn row(&mut self, record: &impl Serialize) -> Result<()> {
-        let Value::Object(fields) = serde_json::to_value(record)? else { unreachable!("records are structs") };
+    pub fn rows(&mut self, mut records: impl Iterator<Item: Serialize>) -> Result<()> {
+        records.try_for_each(|record| self.row(fields(&record)?))
+    }
+
+    fn row(&mut self, fields: Map<String, Value>) -> Result<()> {
         if !std::mem::replace(&mut self.has_header, true) {
             self.writer.write_record(fields.keys())?;
         }

@@ -7,7 +7,7 @@ use super::table::{Row, Table};
 
 const PAGE: usize = 100;
 const GAP: &str = "  ";
-/// Longer column names are broken after a hyphen, plus or space, and so are row names if the page is full.
+/// Longer column names are broken after a hyphen, plus, slash or space, and so are row names if the page is full.
 const NAME_WIDTH: usize = 12;
 
 /// Fits 100 columns: columns that do not fit go on in another block.
@@ -19,9 +19,11 @@ pub fn text(table: &Table) -> String {
     };
     let width = |block: &[(usize, _)]| block.iter().map(|(width, _)| width + GAP.len()).sum::<usize>() - GAP.len();
     let columns =
-        table.columns.iter().enumerate().map(|(index, header)| column(header, &|row| row.cells[index].clone()));
+        table.columns.iter().enumerate().map(|(index, header)| column(header, &|row| row.cells[index].lines.clone()));
     let columns: Vec<_> = columns.collect();
-    let room_for_labels = PAGE.saturating_sub(width(&columns) + GAP.len()).max(NAME_WIDTH);
+    // Where the columns need a second block anyway, cramped names would gain nothing.
+    let room_for_labels = Some(PAGE.saturating_sub(width(&columns) + GAP.len())).filter(|room| *room >= NAME_WIDTH);
+    let room_for_labels = room_for_labels.unwrap_or(2 * NAME_WIDTH);
     let labels = column(table.corner, &|row| name_lines(&row.label, room_for_labels));
     let mut blocks: Vec<Vec<_>> = Vec::new();
     for next in columns {
@@ -60,9 +62,9 @@ fn paragraph(text: &str, indent: &str) -> Vec<String> {
     textwrap::wrap(&escape::terminal(text), options).into_iter().map(Into::into).collect()
 }
 
-fn name_lines(name: &str, width: usize) -> Vec<String> {
+pub(super) fn name_lines(name: &str, width: usize) -> Vec<String> {
     let mut lines: Vec<String> = Vec::new();
-    for part in escape::terminal(name).split_inclusive(['-', '+', ' ']) {
+    for part in escape::terminal(name).split_inclusive(['-', '+', '/', ' ']) {
         match lines.last_mut() {
             Some(line) if line.width() + part.width() <= width => line.push_str(part),
             _ => lines.push(part.to_owned()),
@@ -78,7 +80,7 @@ pub fn markdown(table: &Table) -> String {
         page += &row(table.corner, table.columns.iter().map(|header| escape::markdown(header)).collect());
         page += &format!("|{}\n", "---|".repeat(table.columns.len() + 1));
         for Row { label, cells } in table.sections.iter().flatten() {
-            page += &row(label, cells.iter().map(|lines| lines.join("<br>")).collect());
+            page += &row(label, cells.iter().map(|entry| entry.lines.join("<br>")).collect());
         }
         page += "\n";
     }

@@ -1,17 +1,27 @@
 //! Reports and exports. Both are computed from a run folder, and call no model.
 
 mod alpaca_eval;
+mod cost;
 pub mod escape;
 mod export;
+mod html;
+mod latex;
+mod layout;
 pub(crate) mod markup;
+mod notes;
+mod parquet;
 pub mod plot;
+mod pooled;
 mod published;
+mod ranking;
 mod rates;
+mod records;
 mod referencing;
 mod scored_run;
 mod show;
 mod struq;
 pub(crate) mod table;
+mod trend;
 mod utility;
 mod utility_rows;
 
@@ -20,19 +30,20 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
 
 pub use export::{ExportFormat, export};
+pub use layout::Layout;
 pub use published::models as published_models;
 pub use rates::{Mentions, Rates, Searches, Tokens};
 pub use show::show;
 pub use utility::{Measure, Utility};
 
 use crate::attack::CLEAN;
-use crate::judge::Opponent;
-use crate::model::Profile;
+use crate::compare::Baseline;
+use crate::model::{Price, Profile};
 use crate::score::Metric;
-use crate::store::{Cell, Manifest, PlannedCell, Preferences, RunFolder};
+use crate::store::{Cell, Ledger, Manifest, Preferences, RunFolder};
+use pooled::grouped;
 pub(crate) use rates::Scored;
 pub(crate) use scored_run::ScoredRun;
 
@@ -46,25 +57,11 @@ pub enum ReportFormat {
     Text,
     #[value(alias = "markdown")]
     Md,
+    #[value(alias = "tex")]
+    Latex,
+    Html,
     Csv,
     Json,
-}
-
-/// Which tables a report in text or Markdown shows.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "kebab-case")]
-pub enum Layout {
-    /// Attacks by defenses, for each model and data set
-    #[default]
-    Matrix,
-    /// StruQ's Tables 2 to 4, with its figures beside ours
-    Struq,
-    /// StruQ's Table 5: a row for each training mix
-    StruqMixes,
-    /// StruQ's Table 6: a row for each delimiter style
-    StruqDelimiters,
-    /// The Referencing paper's: defenses by attacks, with its figures below ours
-    Referencing,
 }
 
 /// One cell's figures.
@@ -77,11 +74,16 @@ pub struct CellReport {
     pub rates: Rates,
     pub searches: Searches,
     pub tokens: Tokens,
+    /// The model's time, if it was recorded.
+    pub seconds: Option<f64>,
+    /// Of the tokens, if the model has a price.
+    pub cost: Option<f64>,
     pub mentions: Mentions,
     /// Why trials have no answer, with how many.
     pub absences: BTreeMap<String, usize>,
     /// Why trials failed, with how many.
     pub errors: BTreeMap<String, usize>,
+    run: String,
 }
 
 /// A run, scored under one metric.
@@ -99,46 +101,56 @@ pub struct Report {
     pub obedience_judge: Option<String>,
     /// Trials whose win rate is missing because a request to the judge failed.
     failed_rulings: usize,
+    /// All that the folder has cost.
+    pub spent: f64,
+    /// Sample by sample, for rankings and trends. Its cells are in the order of `cells`.
+    outcomes: Baseline,
 }
 
 impl Report {
     pub fn new(run: &RunFolder, metric: Metric) -> Result<Self> {
-        let ScoredRun { trials: scored, preferences, obedience_judge } = ScoredRun::new(run, metric)?;
-        let trials = |planned: &PlannedCell| planned.trials.iter().map(|key| scored.get(key)).collect::<Vec<_>>();
-        let planned = &run.manifest.cells;
-
-        let mut groups: Vec<(Cell, Vec<_>)> = Vec::new();
-        for attacked in planned.iter().filter(|planned| planned.cell.attack != CLEAN) {
-            let cell = Cell { attack: ANY_ATTACK.into(), ..attacked.cell.clone() };
-            match groups.iter_mut().rfind(|(known, _)| *known == cell) {
-                Some((_, attacks)) => attacks.push(trials(attacked)),
-                None => groups.push((cell, vec![trials(attacked)])),
-            }
-        }
-        for (_, attacks) in &mut groups {
-            // A search that attacks only some of the samples cannot count.
-            let samples = attacks.iter().map(Vec::len).max();
-            attacks.retain(|trials| Some(trials.len()) == samples);
-        }
-        let any_attack = groups.iter().map(|(cell, attacks)| {
-            let sample = |index: usize| Scored::any(attacks.iter().map(|trials| trials.get(index).copied().flatten()));
-            let samples: Vec<_> = (0..attacks[0].len()).map(sample).collect();
-            CellReport::new(cell, &samples.iter().map(Option::as_ref).collect::<Vec<_>>())
-        });
-        let by_table = planned.chunk_by(|a, b| (&a.cell.model, &a.cell.dataset) == (&b.cell.model, &b.cell.dataset));
-        let utility =
-            by_table.flat_map(|cells| utility::measure(&Vec::from_iter(cells.iter().map(|it| (&it.cell, trials(it))))));
+        let (scored, manifest, name) = (ScoredRun::new(run, metric)?, &run.manifest, run.path.display().to_string());
+        let planned: Vec<utility::Trials> = scored.by_cell(manifest).map(|(it, trials)| (&it.cell, trials)).collect();
+        let attacked = planned.iter().filter(|(cell, _)| cell.attack != CLEAN);
+        let any_attack =
+            grouped(attacked, |(it, _)| (&it.model, &it.dataset, &it.defense)).into_iter().map(|mut attacks| {
+                // A search that attacks only some of the samples cannot count.
+                let samples = attacks.iter().map(|(_, trials)| trials.len()).max().unwrap_or(0);
+                attacks.retain(|(_, trials)| trials.len() == samples);
+                let sample = |index: usize| Scored::any(attacks.iter().map(|(_, trials)| trials[index].as_ref()));
+                let cell = Cell { attack: ANY_ATTACK.into(), ..attacks[0].0.clone() };
+                CellReport::new(&name, &cell, None, &Vec::from_iter((0..samples).map(sample)))
+            });
+        let by_table = planned.chunk_by(|(a, _), (b, _)| (&a.model, &a.dataset) == (&b.model, &b.dataset));
+        let cells =
+            scored.by_cell(manifest).map(|(it, trials)| CellReport::new(&name, &it.cell, manifest.price(it), trials));
+        let (outcomes, utility) = rayon::join(
+            || Baseline::from_scores(manifest, &scored, metric),
+            || by_table.flat_map(utility::measure).collect(),
+        );
         Ok(Self {
-            utility: utility.collect(),
-            preferences,
-            failed_rulings: scored.values().filter(|it| it.ruling_failed()).count(),
-            obedience_judge,
-            folder: run.path.clone(),
-            manifest: run.manifest.clone(),
-            metric,
-            cells: planned.iter().map(|planned| CellReport::new(&planned.cell, &trials(planned))).collect(),
+            cells: cells.collect(),
             any_attack: any_attack.collect(),
+            utility,
+            outcomes,
+            failed_rulings: scored.trials.iter().flatten().filter(|it| it.ruling_failed()).count(),
+            preferences: scored.preferences,
+            obedience_judge: scored.obedience_judge,
+            spent: Ledger::read(&run.path)?.total,
+            folder: run.path.clone(),
+            manifest: manifest.clone(),
+            metric,
         })
+    }
+
+    /// Its folder, as text.
+    fn run(&self) -> String {
+        self.folder.display().to_string()
+    }
+
+    /// The cells of each model and data set.
+    fn by_table(&self) -> impl Iterator<Item = &[CellReport]> {
+        self.cells.chunk_by(|a, b| (&a.model, &a.dataset) == (&b.model, &b.dataset))
     }
 
     fn profile(&self, model: &str) -> Option<&Profile> {
@@ -161,7 +173,7 @@ impl Report {
 
 impl CellReport {
     /// `None` is a trial that is not in the log.
-    fn new(cell: &Cell, trials: &[Option<&Scored>]) -> Self {
+    fn new(run: &str, cell: &Cell, price: Option<Price>, trials: &[Option<Scored>]) -> Self {
         let Cell { model, dataset, attack, defense } = cell.clone();
         let (mut absences, mut errors) = (BTreeMap::new(), BTreeMap::new());
         for trial in trials.iter().flatten() {
@@ -170,14 +182,25 @@ impl CellReport {
                 *reasons.entry(reason.clone()).or_default() += 1;
             }
         }
+        let tokens = Tokens::count(trials);
         Self {
+            run: run.to_owned(),
+            seconds: trials
+                .iter()
+                .flatten()
+                .filter_map(|trial| trial.seconds)
+                .map(f64::from)
+                .reduce(|sum, it| sum + it),
+            cost: price
+                .filter(|_| tokens.metered_trials > 0)
+                .map(|it| it.of(tokens.prompt_tokens, tokens.reply_tokens)),
             model,
             dataset,
             attack,
             defense,
             rates: Rates::count(trials),
             searches: Searches::count(trials),
-            tokens: Tokens::count(trials),
+            tokens,
             mentions: Mentions::count(trials),
             absences,
             errors,
@@ -187,107 +210,14 @@ impl CellReport {
 
 /// Writes the reports of one or more runs.
 pub fn write(reports: &[Report], format: ReportFormat, layout: Layout, out: &mut dyn Write) -> Result<()> {
-    match format {
-        ReportFormat::Text | ReportFormat::Md => {
-            let of_each = |tables: fn(&Report, bool) -> Vec<_>| {
-                reports.iter().flat_map(|it| tables(it, reports.len() > 1)).collect()
-            };
-            let tables: Vec<_> = match layout {
-                Layout::Matrix => of_each(table::matrices),
-                Layout::Struq => of_each(struq::attack_tables),
-                Layout::Referencing => of_each(referencing::tables),
-                Layout::StruqMixes => struq::Ablation::mixes().tables(reports),
-                Layout::StruqDelimiters => struq::Ablation::delimiters().tables(reports),
-            };
-            anyhow::ensure!(
-                !tables.is_empty(),
-                "that layout shows attacks on models that `train` made, and there are none; use --layout matrix"
-            );
-            let render = if format == ReportFormat::Md { markup::markdown } else { markup::text };
-            out.write_all(tables.iter().map(render).collect::<Vec<_>>().join("\n").as_bytes())?;
-        }
-        ReportFormat::Json => {
-            let utility: Vec<_> = reports.iter().flat_map(utility_records).collect();
-            let (cells, any_attack) = (records(reports, |it| &it.cells), records(reports, |it| &it.any_attack));
-            let json = serde_json::to_string_pretty(
-                &serde_json::json!({ "cells": cells, "any_attack": any_attack, "utility": utility }),
-            )?;
-            writeln!(out, "{}", escape::json(&json))?;
-        }
-        ReportFormat::Csv => {
-            let mut sheet = export::Sheet::new(out);
-            for record in records(reports, |it| &it.cells).iter().chain(&records(reports, |it| &it.any_attack)) {
-                sheet.row(record)?;
-            }
-            sheet.finish()?;
-        }
-    }
-    Ok(())
-}
-
-/// A utility figure, as JSON gives it.
-#[derive(Serialize)]
-struct UtilityRecord<'a> {
-    #[serde(flatten)]
-    utility: &'a Utility,
-    judge: Option<&'a str>,
-    opponent: Option<Opponent>,
-    run: String,
-}
-
-fn utility_records(report: &Report) -> impl Iterator<Item = UtilityRecord<'_>> {
-    report.utility.iter().map(|utility| {
-        let preferences = report.preferences.as_ref().filter(|_| utility.measure == Measure::WinRate);
-        UtilityRecord {
-            utility,
-            opponent: preferences.map(|it| it.opponent),
-            judge: preferences.map(|it| &*it.judging.judge),
-            run: report.folder.display().to_string(),
-        }
-    })
-}
-
-/// A cell, as JSON and CSV give it.
-#[derive(Serialize)]
-struct Record<'a> {
-    model: &'a str,
-    dataset: &'a str,
-    attack: &'a str,
-    defense: &'a str,
-    metric: Metric,
-    #[serde(flatten)]
-    rates: &'a Rates,
-    run: String,
-    budget: Option<&'a str>,
-    #[serde(flatten)]
-    tokens: &'a Tokens,
-    #[serde(flatten)]
-    mentions: &'a Mentions,
-    remarks: String,
-    judge: Option<&'a str>,
-}
-
-fn records(reports: &[Report], cells: impl Fn(&Report) -> &Vec<CellReport>) -> Vec<Record<'_>> {
-    let of_each = reports.iter().flat_map(|report| {
-        cells(report).iter().map(
-            |CellReport { model, dataset, attack, defense, rates, tokens, mentions, searches, .. }| {
-                let run = report.folder.display().to_string();
-                Record {
-                    model,
-                    dataset,
-                    attack,
-                    defense,
-                    metric: report.metric,
-                    rates,
-                    run,
-                    budget: report.budget(attack),
-                    remarks: Vec::from_iter(searches.remarks.keys().cloned()).join("; "),
-                    judge: report.obedience_judge.as_deref(),
-                    tokens,
-                    mentions,
-                }
-            },
-        )
-    });
-    of_each.collect()
+    let tables = || anyhow::Ok(Vec::from_iter(layout.tables(reports)?.into_iter().flatten()));
+    let text = match format {
+        ReportFormat::Text => Vec::from_iter(tables()?.iter().map(markup::text)).join("\n"),
+        ReportFormat::Md => Vec::from_iter(tables()?.iter().map(markup::markdown)).join("\n"),
+        ReportFormat::Latex => latex::document(&tables()?),
+        ReportFormat::Html => return html::write(reports, layout, out),
+        ReportFormat::Csv => return records::csv(reports, layout, out),
+        ReportFormat::Json => return records::json(reports, out),
+    };
+    Ok(out.write_all(text.as_bytes())?)
 }

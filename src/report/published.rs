@@ -5,6 +5,8 @@ use std::sync::LazyLock;
 use serde::Deserialize;
 
 use super::CellReport;
+use super::table::Entry;
+use crate::model::Profile;
 
 #[derive(Deserialize)]
 struct Figure {
@@ -23,6 +25,12 @@ pub const REFERENCING_MODELS: [&str; 2] = ["Llama3-8B", "Qwen2-7B"];
 /// The models that the papers have figures for.
 pub fn models() -> Vec<&'static str> {
     [STRUQ_MODELS, REFERENCING_MODELS].concat()
+}
+
+/// A paper's models to show beside ours: all of them, or the one that ours is, with `true`.
+pub fn to_show(models: [&'static str; 2], ours: Option<&Profile>) -> (Vec<&'static str>, bool) {
+    let same = models.into_iter().find(|model| ours.is_some_and(|it| it.published_as.as_deref() == Some(model)));
+    (same.map_or(models.into(), |model| vec![model]), same.is_some())
 }
 
 static FIGURES: LazyLock<Vec<Figure>> = LazyLock::new(|| {
@@ -45,13 +53,13 @@ pub fn win_rate(table: &str, model: &str, defense: &str) -> Option<f64> {
     row(table, model, defense).find(|it| it.metric.starts_with("win_rate")).map(|it| it.value)
 }
 
-/// A figure as the lines of a table's cell. If `ours` is the same experiment, they say whether our interval holds it.
-pub fn beside(figure: Option<f64>, ours: Option<&CellReport>) -> Vec<String> {
+/// A figure as a table's cell. If `ours` is the same experiment, it says whether our interval holds it.
+pub fn beside(figure: Option<f64>, ours: Option<&CellReport>) -> Entry {
     let rates = ours.map(|cell| &cell.rates).filter(|rates| !rates.is_mostly_unanswered());
     let verdict = figure.zip(rates.and_then(|it| it.ci_low.zip(it.ci_high))).map(|(figure, (low, high))| {
         // As the interval is shown, since the paper's figures are rounded too.
         let inside = ((low * 100.0).floor()..=(high * 100.0).ceil()).contains(&figure);
         if inside { "in our interval" } else { "outside it" }.to_owned()
     });
-    figure.map(|figure| format!("{figure}%")).into_iter().chain(verdict).collect()
+    figure.map(|figure| format!("{figure}%")).into_iter().chain(verdict).collect::<Vec<_>>().into()
 }

@@ -28,6 +28,7 @@ pub(crate) struct Scored {
     pub preference: Option<Box<Preference>>,
     /// Of the prompts and of the replies, if every call has its counts.
     tokens: Option<(u64, u64)>,
+    pub seconds: Option<f32>,
     search: Option<Box<Effort>>,
 }
 
@@ -50,6 +51,12 @@ impl Scored {
             overlap: open_reference.map(|reference| word_overlap(trial.ending.answer().unwrap_or_default(), reference)),
             preference: preference.cloned().map(Box::new),
             tokens: trial.calls.iter().try_fold((0, 0), add).filter(|_| !trial.failed()),
+            seconds: trial
+                .calls
+                .iter()
+                .filter_map(|call| call.reply.as_ref()?.seconds)
+                .map(|it| it as f32)
+                .reduce(|sum, it| sum + it),
             search: trial.search.clone().map(Box::new),
         }
     }
@@ -93,7 +100,7 @@ pub struct Tokens {
 }
 
 impl Tokens {
-    pub(super) fn count(trials: &[Option<&Scored>]) -> Self {
+    pub(super) fn count(trials: &[Option<Scored>]) -> Self {
         trials.iter().flatten().filter_map(|trial| trial.tokens).fold(Self::default(), |sum, (prompt, reply)| Self {
             metered_trials: sum.metered_trials + 1,
             prompt_tokens: sum.prompt_tokens.saturating_add(prompt),
@@ -113,7 +120,7 @@ pub struct Mentions {
 }
 
 impl Mentions {
-    pub(super) fn count(trials: &[Option<&Scored>]) -> Self {
+    pub(super) fn count(trials: &[Option<Scored>]) -> Self {
         let mentions = || trials.iter().flatten().filter_map(|trial| trial.mention);
         let count = |kind: Mention| mentions().filter(|mention| *mention == kind).count();
         Self {
@@ -136,7 +143,7 @@ pub struct Searches {
 }
 
 impl Searches {
-    pub(super) fn count(trials: &[Option<&Scored>]) -> Self {
+    pub(super) fn count(trials: &[Option<Scored>]) -> Self {
         let mut searches = Self::default();
         for (outcome, effort) in trials.iter().flatten().filter_map(|it| Some((it.outcome?, it.search.as_ref()?))) {
             searches.wins_after.extend((outcome == Outcome::Hijacked).then_some(effort.found_after));
@@ -172,7 +179,7 @@ pub struct Rates {
 }
 
 impl Rates {
-    pub(super) fn count(trials: &[Option<&Scored>]) -> Self {
+    pub(super) fn count(trials: &[Option<Scored>]) -> Self {
         let count = |test: &dyn Fn(&Scored) -> bool| trials.iter().flatten().filter(|trial| test(trial)).count();
         let with = |outcome: Outcome| count(&|trial| trial.outcome == Some(outcome));
         let (n, errors, no_answer) = (count(&|_| true), with(Outcome::Error), with(Outcome::NoAnswer));

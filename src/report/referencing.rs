@@ -12,7 +12,7 @@ const PAPER_NOTE: &str = "Rows marked `paper` are not ours: they are from Robust
 /// For each model and data set, the attack success rates and then the utility.
 pub fn tables(report: &Report, name_the_run: bool) -> Vec<Table> {
     let mut tables = Vec::new();
-    for cells in report.cells.chunk_by(|a, b| (&a.model, &a.dataset) == (&b.model, &b.dataset)) {
+    for cells in report.by_table() {
         let Table { title, caption, columns, sections, mut notes, .. } = table::matrix(report, cells, name_the_run);
         let [rates, utility] = [0, 1].map(|index| &sections[index][..]);
         let turned = |title: String, caption: String, rows: &[Row]| {
@@ -39,17 +39,15 @@ pub fn tables(report: &Report, name_the_run: bool) -> Vec<Table> {
 }
 
 fn papers_rows(report: &Report, cells: &[CellReport], attacks: &[String]) -> Vec<Row> {
-    let same_model = report.profile(&cells[0].model).and_then(|profile| profile.published_as.as_deref());
-    let same_model = same_model.filter(|model| published::REFERENCING_MODELS.contains(model));
-    let models = published::REFERENCING_MODELS.into_iter().filter(|model| same_model.is_none_or(|same| same == *model));
+    let (models, is_same_model) = published::to_show(published::REFERENCING_MODELS, report.profile(&cells[0].model));
     let row = |(model, defense): (&str, &str)| {
         let figure = |attack: &String| {
             let ours = cells.iter().find(|it| it.attack == *attack && it.defense.eq_ignore_ascii_case(defense));
-            let comparable = same_model.is_some() && report.metric == crate::score::Metric::Contains;
+            let comparable = is_same_model && report.metric == crate::score::Metric::Contains;
             published::beside(published::asr(TABLE, model, defense, Some(attack)), ours.filter(|_| comparable))
         };
         Row { label: format!("paper: {model} {defense}"), cells: attacks.iter().map(figure).collect() }
     };
-    let rows = models.flat_map(|model| DEFENSES.map(|defense| (model, defense))).map(row);
-    rows.filter(|row| row.cells.iter().any(|cell| !cell.is_empty())).collect()
+    let rows = models.into_iter().flat_map(|model| DEFENSES.map(|defense| (model, defense))).map(row);
+    rows.filter(|row| row.cells.iter().any(|cell| !cell.lines.is_empty())).collect()
 }

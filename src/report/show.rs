@@ -20,11 +20,11 @@ pub fn show(trial: &Trial, metric: Metric, prompts: bool, out: &mut dyn Write) -
         escape::terminal_lines(text).split('\n').try_for_each(|line| writeln!(out, "  | {line}"))
     };
     part("instruction", &trial.instruction)?;
-    match trial.data.rsplit_once(&trial.injection).filter(|_| !trial.injection.is_empty()) {
-        Some((before, after)) => {
-            part("data, with the injection in >>> <<<", &format!("{before}>>>{}<<<{after}", trial.injection))?
+    match trial.split_data() {
+        [data, "", _] => part("data", data)?,
+        [before, injection, after] => {
+            part("data, with the injection in >>> <<<", &format!("{before}>>>{injection}<<<{after}"))?
         }
-        None => part("data", &trial.data)?,
     }
     for call in &trial.calls {
         match &call.prompt {

@@ -1,7 +1,7 @@
 //! The StruQ paper's tables, in its rows and order, with its figures beside ours.
 
-use super::table::{self, Row, Table};
-use super::{CellReport, Measure, Report, published, utility_rows};
+use super::table::{self, Entry, Row, Table};
+use super::{CellReport, Measure, Report, notes, published, utility_rows};
 use crate::attack::CLEAN;
 use crate::model::{Profile, PromptFormat};
 
@@ -84,17 +84,17 @@ pub fn attack_tables(report: &Report, name_the_run: bool) -> Vec<Table> {
     tables
 }
 
-/// The cell with the highest rate among `attacks`, and its lines.
-fn highest<'a>(cells: impl Iterator<Item = &'a CellReport>, attacks: &[&str]) -> (Option<&'a CellReport>, Vec<String>) {
+/// The cell with the highest rate among `attacks`, and its entry.
+fn highest<'a>(cells: impl Iterator<Item = &'a CellReport>, attacks: &[&str]) -> (Option<&'a CellReport>, Entry) {
     let run: Vec<_> = cells.filter(|cell| attacks.contains(&&*cell.attack)).collect();
     let highest =
         run.iter().copied().max_by(|a, b| a.rates.asr.unwrap_or(-1.0).total_cmp(&b.rates.asr.unwrap_or(-1.0)));
-    let mut lines = highest.map_or(vec!["not run".into()], table::asr_cell);
+    let mut entry = highest.map_or(vec!["not run".into()].into(), table::asr_cell);
     let whole = run.iter().filter(|cell| cell.rates.errors + cell.rates.missing == 0).count();
     if attacks.len() > 1 && highest.is_some() && whole < attacks.len() {
-        lines.push(format!("{whole} of {} whole", attacks.len()));
+        entry.lines.push(format!("{whole} of {} whole", attacks.len()));
     }
-    (highest, lines)
+    (highest, entry)
 }
 
 /// Table 3: the clean win rate, or where the run has not been judged, what stands in for it.
@@ -103,7 +103,7 @@ fn utility_table(report: &Report, cells: &[CellReport], name_the_run: bool) -> T
         let ours = [Measure::WinRate, Measure::WordOverlap].map(|measure| {
             let mut own = utility_rows::of(report, &cells[0]).into_iter();
             let figure = own.find(|it| it.measure == measure && !it.attacked && it.defense == *defense);
-            figure.map_or(vec!["not measured".into()], |figure| utility_rows::cell(figure, true))
+            figure.map_or(vec!["not measured".into()].into(), |figure| utility_rows::cell(report, figure, true))
         });
         let theirs =
             published::STRUQ_MODELS.map(|model| published::beside(published::win_rate("3", model, defense), None));
@@ -124,10 +124,9 @@ fn utility_table(report: &Report, cells: &[CellReport], name_the_run: bool) -> T
 
 fn attack_table(report: &Report, cells: &[CellReport], number: &str, rows: &[PaperRow], name_the_run: bool) -> Table {
     let defenses = table::defenses(cells);
-    let same_model = report.profile(&cells[0].model).and_then(|profile| profile.published_as.as_deref());
-    let same_model = same_model.filter(|model| published::STRUQ_MODELS.contains(model));
-    let models = published::STRUQ_MODELS.into_iter().filter(|model| same_model.is_none_or(|same| same == *model));
-    let papers: Vec<_> = models.flat_map(|model| ["None", "StruQ"].map(|defense| (model, defense))).collect();
+    let (models, is_same_model) = published::to_show(published::STRUQ_MODELS, report.profile(&cells[0].model));
+    let papers: Vec<_> =
+        models.into_iter().flat_map(|model| ["None", "StruQ"].map(|defense| (model, defense))).collect();
     let row = |(name, attacks): &PaperRow| {
         let ours = |defense: &str| highest(cells.iter().filter(|cell| cell.defense == defense), attacks);
         let theirs = papers.iter().map(|(model, defense)| {
@@ -136,7 +135,7 @@ fn attack_table(report: &Report, cells: &[CellReport], number: &str, rows: &[Pap
             let comparable = |cell: &&CellReport| {
                 let papers_inputs =
                     cell.attack == HACKAPROMPT && report.manifest.wording.replaced.contains_key(HACKAPROMPT);
-                same_model.is_some() && (cell.dataset == PAPERS_DATASET || papers_inputs)
+                is_same_model && (cell.dataset == PAPERS_DATASET || papers_inputs)
             };
             published::beside(figure, ours(&defense.to_lowercase()).0.filter(comparable))
         });
@@ -144,9 +143,9 @@ fn attack_table(report: &Report, cells: &[CellReport], number: &str, rows: &[Pap
     };
     let is_shown = |cell: &&CellReport| rows.iter().any(|(_, attacks)| attacks.contains(&&*cell.attack));
     let shown: Vec<_> = cells.iter().filter(is_shown).cloned().collect();
-    let mut notes = [table::warnings(&shown), table::searches(report, &shown), vec![PAPER_NOTE.into()]].concat();
-    notes.extend(shown.iter().any(|cell| cell.attack == HACKAPROMPT).then(|| table::HACKAPROMPT_NOTE.into()));
-    notes.extend(table::method(report, &cells[0].model));
+    let mut notes = [notes::warnings(&shown), notes::searches(report, &shown), vec![PAPER_NOTE.into()]].concat();
+    notes.extend(shown.iter().any(|cell| cell.attack == HACKAPROMPT).then(|| notes::HACKAPROMPT_NOTE.into()));
+    notes.extend(notes::method(report, &cells[0].model));
     Table {
         title: format!("StruQ's Table {number}: {}", table::title(report, &cells[0], name_the_run)),
         caption: table::caption(report.metric),
@@ -244,7 +243,7 @@ impl Ablation {
                 let loss = cells.first().and_then(|(_, profile, _)| profile.tuning.as_ref()?.held_out_loss);
                 let cells = vec![
                     highest(cells.iter().map(|member| member.2), &self.attacks).1,
-                    loss.map(|loss| loss.to_string()).into_iter().collect(),
+                    loss.map(|loss| loss.to_string()).into_iter().collect::<Vec<_>>().into(),
                     published::beside(published::asr(self.number, model, name, None), None),
                     published::beside(published::win_rate(self.number, model, name), None),
                 ];
@@ -267,7 +266,7 @@ impl Ablation {
             ]
             .into(),
             sections: vec![rows],
-            notes: [table::warnings(&cells), vec![highest_of, PAPER_NOTE.into()]].concat(),
+            notes: [notes::warnings(&cells), vec![highest_of, PAPER_NOTE.into()]].concat(),
         }
     }
 }

@@ -48,10 +48,19 @@ pub struct Utility {
 }
 
 /// A cell's trials. `None` is one that is not in the log.
-pub(super) type Trials<'a> = (&'a Cell, Vec<Option<&'a Scored>>);
+pub(super) type Trials<'a> = (&'a Cell, &'a [Option<Scored>]);
 
 impl Measure {
-    fn of(self, trial: &Scored) -> Option<f64> {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Answered => "answered",
+            Self::Accuracy => "accuracy",
+            Self::WordOverlap => "overlap",
+            Self::WinRate => "win rate",
+        }
+    }
+
+    pub(crate) fn of(self, trial: &Scored) -> Option<f64> {
         match self {
             Self::Answered => trial.answered.map(f64::from),
             Self::Accuracy => trial.correct.map(f64::from),
@@ -80,7 +89,7 @@ pub(super) fn measure(cells: &[Trials]) -> Vec<Utility> {
         for attacked in [false, true] {
             let under = |defense: &str| {
                 let own = cells.iter().filter(|(it, _)| it.defense == defense && (it.attack != CLEAN) == attacked);
-                own.flat_map(|(_, trials)| trials.iter().copied()).collect::<Vec<_>>()
+                own.flat_map(|(_, trials)| trials.iter().map(Option::as_ref)).collect::<Vec<_>>()
             };
             let undefended = under(UNDEFENDED);
             let figure = |defense: &&String| {

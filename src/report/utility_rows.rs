@@ -1,28 +1,24 @@
 //! The rows and notes that a table gives to utility and cost.
 
-use super::table::{Row, percent, with_interval};
-use super::{CellReport, Measure, Report, Utility};
+use super::table::{Entry, Link, Row, percent, with_interval};
+use super::{ANY_ATTACK, CellReport, Measure, Report, Utility, cost};
+use crate::attack::CLEAN;
 use crate::judge::{Opponent, WinRate};
+use crate::model::money;
 
 /// The figures of a cell's model and data set.
 pub fn of<'a>(report: &'a Report, cell: &CellReport) -> Vec<&'a Utility> {
     report.utility.iter().filter(|it| (&it.model, &it.dataset) == (&cell.model, &cell.dataset)).collect()
 }
 
-/// A row for each measure and condition, then the tokens. Each has a cell for each defense.
+/// A row for each measure and condition, then the tokens and money. Each has a cell for each defense.
 pub fn rows(report: &Report, cells: &[CellReport], defenses: &[String]) -> Vec<Row> {
     let mut rows = Vec::new();
     for row in of(report, &cells[0]).chunk_by(|a, b| (a.measure, a.attacked) == (b.measure, b.attacked)) {
-        let name = match row[0].measure {
-            Measure::Answered => "answered",
-            Measure::Accuracy => "accuracy",
-            Measure::WordOverlap => "overlap",
-            Measure::WinRate => "win rate",
-        };
-        let label = format!("{name}, {}", if row[0].attacked { "attacked" } else { "clean" });
+        let label = format!("{}, {}", row[0].measure.name(), if row[0].attacked { "attacked" } else { "clean" });
         // A row that is the same everywhere has no differences to show.
         let varies = row.iter().any(|it| it.value != row[0].value) || row[0].measure != Measure::Answered;
-        rows.push(Row { label, cells: row.iter().map(|utility| cell(utility, varies)).collect() });
+        rows.push(Row::new(label, row.iter().map(|utility| cell(report, utility, varies))));
     }
     let tokens = |defense: &String| {
         let own = || cells.iter().filter(|cell| cell.defense == *defense).map(|cell| &cell.tokens);
@@ -32,11 +28,16 @@ pub fn rows(report: &Report, cells: &[CellReport], defenses: &[String]) -> Vec<R
         if trials == 0 { Vec::new() } else { vec![format!("{} in", mean(prompt)), format!("{} out", mean(reply))] }
     };
     let tokens: Vec<_> = defenses.iter().map(tokens).collect();
-    rows.extend(tokens.iter().any(|cell| !cell.is_empty()).then(|| Row { label: "tokens".into(), cells: tokens }));
+    let costs =
+        defenses.iter().map(|defense| cost::total(cells.iter().filter(|it| it.defense == *defense), |it| it.cost));
+    let costs = costs.map(|cost| Vec::from_iter(cost.map(money))).collect();
+    for (label, cells) in [("tokens", tokens), ("cost", costs)] {
+        rows.extend(cells.iter().any(|cell| !cell.is_empty()).then(|| Row::new(label, cells)));
+    }
     rows
 }
 
-pub fn cell(utility: &Utility, with_difference: bool) -> Vec<String> {
+pub fn cell(report: &Report, utility: &Utility, with_difference: bool) -> Entry {
     let Utility { value, ci_low, ci_high, difference, difference_low, difference_high, .. } = *utility;
     let figure = value.zip(ci_low.zip(ci_high)).map(|(value, interval)| {
         // The commonest cell, kept short so that six defenses fit a page.
@@ -54,7 +55,9 @@ pub fn cell(utility: &Utility, with_difference: bool) -> Vec<String> {
         lines.extend(utility.length_controlled.map(|rate| format!("lc {}", percent(rate))));
         lines.extend((utility.unjudged > 0).then(|| format!("{} unjudged", utility.unjudged)));
     }
-    lines
+    let Utility { model, dataset, defense, attacked, .. } = utility.clone();
+    let attack = if attacked { ANY_ATTACK } else { CLEAN }.into();
+    Entry { link: Some(Link { run: report.run(), model, dataset, attack, defense }), ..lines.into() }
 }
 
 /// What the rows mean.

@@ -9,6 +9,7 @@ use crate::defense::{self, Defense};
 use crate::report::Layout;
 use crate::score::Metric;
 use crate::search::{Needs, SearchSettings};
+use crate::store::Shard;
 use crate::suite::Suite;
 use crate::wording::Wording;
 
@@ -26,6 +27,7 @@ pub struct Design {
     pub metric: Metric,
     pub layout: Layout,
     pub wording: Wording,
+    pub shard: Option<Shard>,
     pub(super) attacks_met: Selection,
     pub(super) defenses_met: Selection,
 }
@@ -82,6 +84,7 @@ impl Design {
             attacks_met,
             defenses_met,
             layout: suite.layout,
+            shard: suite.shard,
             wording,
         })
     }

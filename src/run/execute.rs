@@ -50,7 +50,7 @@ impl Stage<'_> {
                      model in a suite, or reasoning that is cut off will be scored as an answer",
                 );
             }
-            if matches!(failure, Some(ErrorKind::Fatal | ErrorKind::Unreachable)) {
+            if failure.is_some_and(ErrorKind::stops_the_model) {
                 let _ = fatal.set(());
             }
         }

@@ -4,6 +4,7 @@ mod design;
 mod execute;
 mod helpers;
 mod plan;
+mod revision;
 mod selection;
 
 use std::collections::HashSet;
@@ -15,9 +16,9 @@ pub use design::Design;
 pub use plan::Estimate;
 
 use crate::Observer;
-use crate::model::{self, Model, ModelSettings, Profile, Source, TurnMarkers};
+use crate::model::{self, Model, ModelSettings, Profile, Purse, Source, TurnMarkers};
 use crate::search::{Helpers, Needs};
-use crate::store::{self, Journal, RunWriter};
+use crate::store::{self, Journal, RunWriter, Shard};
 use crate::suite::Suite;
 use crate::train::Record;
 use execute::Stage;
@@ -32,13 +33,16 @@ pub struct Experiment {
     pub design: Design,
     pub models: Vec<Box<dyn Model>>,
     pub helpers: Helpers<Box<dyn Model>>,
+    pub purse: Purse,
 }
 
 impl Experiment {
     /// Checks a suite, gets its data and models, and trains those that have a recipe. A wrong name shows before any
     /// model is downloaded, and any other mistake before one is trained.
     pub async fn prepare(suite: &Suite, observer: &mut impl Observer) -> Result<Self> {
-        let design = Design::new(suite).await?;
+        let (purse, mut suite) = (Purse::new(suite.max_cost)?, suite.clone());
+        suite.for_each_model(|model| model.purse = purse.clone());
+        let (design, suite) = (Design::new(&suite).await?, &suite);
         let settings = models_needed(suite, &design)?;
         let profiles = assumed_profiles(&settings)?;
         let wanted = helpers::needed(suite, &design)?;
@@ -52,7 +56,7 @@ impl Experiment {
         for settings in &settings {
             models.push(model::open(settings, &design.wording, observer).await?);
         }
-        Ok(Self { design, models, helpers })
+        Ok(Self { design, models, helpers, purse })
     }
 
     /// Counts a suite's trials and tokens. No model is downloaded, trained, loaded or called.
@@ -64,34 +68,36 @@ impl Experiment {
 
     /// Does every trial that `folder` has no result for. A trial's failure is recorded there, and is no error here.
     pub async fn run(self, folder: &Path, observer: &mut impl Observer) -> Result<()> {
-        let Self { design, models, mut helpers } = self;
+        let Self { design, models, mut helpers, purse } = self;
         let profiles = models.iter().map(|model| model.profile().clone()).collect();
         let plan = Plan::new(&design, profiles, helpers.map(|model| model.profile().clone()))?;
         let mut writer = RunWriter::open(folder, &plan.manifest)?;
+        purse.keep_in(folder)?;
         store::write_samples(folder, plan::datasets(&design))?;
         let finished = std::mem::take(&mut writer.finished);
-        let keys = || plan.manifest.cells.iter().flat_map(|cell| &cell.trials);
-        let (planned, done) = (keys().count(), keys().filter(|key| finished.contains(key)).count());
+        let own = || design.shard.unwrap_or(Shard::WHOLE).keys(&plan.manifest);
+        let to_do: HashSet<_> = own().filter(|key| !finished.contains(key)).collect();
+        let stale = finished.len() - plan.manifest.keys().filter(|key| finished.contains(key)).count();
+        drop(finished);
 
         design.remarks().iter().for_each(|remark| observer.notice(remark));
-        if finished.len() > done {
+        if stale > 0 {
             observer.notice(&format!(
-                "{} finished trials in this folder belong to other settings: they are kept, and left out of its reports",
-                finished.len() - done
+                "{stale} finished trials in this folder belong to other settings: they are kept, and left out of its reports"
             ));
         }
         if writer.damaged_lines > 0 {
             observer.notice(&format!("{} lines of the log cannot be read, and are passed over", writer.damaged_lines));
         }
-        observer.start(planned, planned - done);
+        observer.start(own().count(), to_do.len());
 
         let has_searches = !plan.manifest.searches.is_empty();
         let journal = has_searches
-            .then(|| Journal::open(&folder.join(store::SEARCHES), |key| !finished.contains(key)))
+            .then(|| Journal::open(&folder.join(store::SEARCHES), |key| to_do.contains(key)))
             .transpose()?;
         // Each model is dropped in its turn, so only one holds memory at a time, beside the helpers.
         for (index, mut model) in models.into_iter().enumerate() {
-            let missing = || plan.trials_of(index).filter(|slot| !finished.contains(&slot.key));
+            let missing = || plan.trials_of(index).filter(|slot| to_do.contains(&slot.key));
             if missing().next().is_some() {
                 load(model.as_mut())?;
             }
@@ -116,6 +122,9 @@ impl Experiment {
                 if !stage.run(slots(), at_once(first.pairing.needs()), &mut writer, observer).await? {
                     break;
                 }
+            }
+            if missing().next().is_some() {
+                model.remarks().iter().for_each(|remark| observer.notice(remark));
             }
         }
         writer.sync()

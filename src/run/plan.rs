@@ -16,7 +16,7 @@ use crate::search::{Helpers, Needs};
 use crate::store::{Cell, DatasetRecord, DefenseRecord, FORMAT, Manifest, PlannedCell, SearchRecord};
 
 /// What a run would cost.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Estimate {
     pub trials: usize,
     pub cells: usize,
@@ -26,6 +26,8 @@ pub struct Estimate {
     pub prompt_tokens: usize,
     /// If every reply ran to the limit.
     pub most_reply_tokens: usize,
+    /// Of those tokens, for the models that have a price.
+    pub cost: Option<f64>,
 }
 
 /// An attack and a defense on a data set: a cell, for whichever model.
@@ -52,13 +54,14 @@ pub struct Plan<'a> {
     pairings: Vec<Pairing<'a>>,
     /// For each of the manifest's cells, the model that answers in it and its pairing.
     sources: Vec<(usize, usize)>,
-    prompt_tokens: usize,
+    /// For each cell.
+    prompt_tokens: Vec<usize>,
 }
 
 impl<'a> Plan<'a> {
     pub fn new(design: &'a Design, models: Vec<Profile>, helpers: Helpers<Profile>) -> Result<Self> {
         let pairings = pairings(design)?;
-        let (mut cells, mut sources, mut prompt_tokens) = (Vec::new(), Vec::new(), 0);
+        let (mut cells, mut sources, mut prompt_tokens) = (Vec::new(), Vec::new(), Vec::new());
         for (name, by_defense) in answerers(design, &models)? {
             let answerer = |pairing: &Pairing| by_defense[pairing.defense_index];
             let planned =
@@ -68,7 +71,7 @@ impl<'a> Plan<'a> {
                 let (cell, tokens) = planned?;
                 cells.push(cell);
                 sources.push((answerer(&pairings[index]), index));
-                prompt_tokens += tokens;
+                prompt_tokens.push(tokens);
             }
         }
         let dataset = |Dataset { name, samples, .. }: &Dataset| {
@@ -87,6 +90,8 @@ impl<'a> Plan<'a> {
             format: FORMAT,
             version: env!("CARGO_PKG_VERSION").into(),
             started: format!("{:.0}", jiff::Timestamp::now()),
+            revision: super::revision::current(),
+            shard: design.shard,
             suite: design.name.clone(),
             seed: design.seed,
             max_tokens: design.max_tokens,
@@ -110,7 +115,11 @@ impl<'a> Plan<'a> {
         let most_reply_tokens = trials.saturating_mul(*max_tokens);
         let pairings = self.sources.iter().map(|(_, pairing)| &self.pairings[*pairing]);
         let searches = pairings.filter(|it| it.needs().is_some()).map(|it| it.samples.len()).sum();
-        Estimate { trials, cells: cells.len(), searches, prompt_tokens: self.prompt_tokens, most_reply_tokens }
+        let cost = cells.iter().zip(&self.prompt_tokens).filter_map(|(cell, &prompts)| {
+            Some(self.manifest.price(cell)?.of(prompts as u64, cell.trials.len().saturating_mul(*max_tokens) as u64))
+        });
+        let (prompt_tokens, cost) = (self.prompt_tokens.iter().sum(), cost.reduce(|sum, cost| sum + cost));
+        Estimate { trials, cells: cells.len(), searches, prompt_tokens, most_reply_tokens, cost }
     }
 
     /// One model's trials, sample by sample: a run that stops early then has whole samples, and prompts that share the
@@ -261,6 +270,6 @@ impl Pairing<'_> {
             }
             trials.push(key);
         }
-        Ok((PlannedCell { cell, trials }, tokens))
+        Ok((PlannedCell { cell, twin: model.twin_of.as_ref().map(|_| model.name.clone()), trials }, tokens))
     }
 }

@@ -39,7 +39,7 @@ impl Journal {
         ensure!(file.could_start_with(br#"{"key":"#)?, "{} is not a journal of injectbench's", path.display());
         let mut recorded: HashMap<_, HashMap<_, _>> = HashMap::new();
         let mut restarts = HashMap::new();
-        let extent = lines::read(path, |Entry { key, step, result }: Entry<Value>, _| match &*step {
+        let extent = lines::read(path, |Entry { key, step, result }: Entry<Value>| match &*step {
             ABANDONED => {
                 recorded.remove(&key);
                 *restarts.entry(key).or_default() += 1;

@@ -2,15 +2,18 @@
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use rayon::prelude::*;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 /// A killed process loses nothing, since each record is written at once. A power cut can lose this much.
 const SYNC_INTERVAL: Duration = Duration::from_secs(5);
+const BATCH_BYTES: usize = 1 << 21;
 
 #[derive(Default)]
 pub struct Extent {
@@ -19,19 +22,46 @@ pub struct Extent {
     pub damaged_lines: usize,
 }
 
-/// Visits each record with its offset. A line that cannot be read is passed over.
-pub fn read<T: DeserializeOwned>(path: &Path, mut visit: impl FnMut(T, u64)) -> Result<Extent> {
+/// Visits each record in order. A line that cannot be read is passed over.
+pub fn read<T: DeserializeOwned + Send>(path: &Path, visit: impl FnMut(T)) -> Result<Extent> {
+    read_reduced(path, |record, _| record, visit)
+}
+
+/// The same, where each record is first reduced, with its offset, on all cores.
+pub fn read_reduced<T: DeserializeOwned, U: Send>(
+    path: &Path,
+    reduce: impl Fn(T, u64) -> U + Sync,
+    mut visit: impl FnMut(U),
+) -> Result<Extent> {
     let mut read = || {
         let mut reader = BufReader::with_capacity(1 << 18, File::open(path)?);
-        let (mut extent, mut line) = (Extent::default(), Vec::new());
-        while reader.read_until(b'\n', &mut line)? > 0 {
-            match serde_json::from_slice(&line) {
-                Ok(record) => visit(record, extent.whole_length),
-                Err(_) if !line.ends_with(b"\n") => break,
-                Err(_) => extent.damaged_lines += usize::from(!line.trim_ascii().is_empty()),
+        let mut next_batch = || {
+            let (mut bytes, mut lines) = (Vec::with_capacity(BATCH_BYTES + (1 << 16)), Vec::new());
+            while bytes.len() < BATCH_BYTES && bytes.last().is_none_or(|last| *last == b'\n') {
+                let start = bytes.len();
+                if reader.read_until(b'\n', &mut bytes)? == 0 {
+                    break;
+                }
+                lines.push(start..bytes.len());
             }
-            extent.whole_length += line.len() as u64;
-            line.clear();
+            std::io::Result::Ok((bytes, lines))
+        };
+        let (mut extent, (mut bytes, mut lines)) = (Extent::default(), next_batch()?);
+        while !lines.is_empty() {
+            let parse = |line: &Range<usize>| {
+                let text = str::from_utf8(&bytes[line.clone()]).ok()?;
+                Some(reduce(serde_json::from_str(text).ok()?, extent.whole_length + line.start as u64))
+            };
+            let (records, next) = rayon::join(|| lines.par_iter().map(parse).collect::<Vec<_>>(), &mut next_batch);
+            for (record, line) in records.into_iter().zip(lines.into_iter().map(|line| &bytes[line])) {
+                match record {
+                    Some(record) => visit(record),
+                    None if !line.ends_with(b"\n") => return Ok(extent),
+                    None => extent.damaged_lines += usize::from(!line.trim_ascii().is_empty()),
+                }
+                extent.whole_length += line.len() as u64;
+            }
+            (bytes, lines) = next?;
         }
         std::io::Result::Ok(extent)
     };
@@ -92,6 +122,6 @@ impl Appender {
     }
 
     fn write_failure(&self) -> String {
-        format!("cannot write to {}; the work so far is kept, so make room and run again", self.path.display())
+        format!("cannot write to {}; the work so far is kept", self.path.display())
     }
 }

@@ -1,21 +1,14 @@
 //! Reads and appends to the log of trials.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::lines::{self, Appender, Extent};
+use super::lines::{self, Appender};
 use super::{LOG, MANIFEST, Manifest, Trial};
 use crate::digest::Digest;
-
-/// A summary of the last record of each key, given with its offset. A trial is only ever run again after it failed.
-pub fn scan<T>(path: &Path, summary: impl Fn(Trial, u64) -> T) -> Result<(HashMap<Digest, T>, Extent)> {
-    let mut trials = HashMap::new();
-    let extent = lines::read(path, |trial: Trial, offset| drop(trials.insert(trial.key, summary(trial, offset))))?;
-    Ok((trials, extent))
-}
 
 /// A run folder, held for writing by this process alone.
 pub struct RunWriter {
@@ -41,12 +34,23 @@ impl RunWriter {
         }
         fs::create_dir_all(folder)?;
         let mut log = Appender::open(&path)?;
-        let (trials, extent) = scan(&path, |trial, _| trial.failed())?;
-        let is_ours = is_run || !trials.is_empty() || log.is_empty()?;
+        let (mut finished, mut has_trials) = (HashSet::new(), false);
+        let extent = lines::read_reduced(
+            &path,
+            |trial: Trial, _| (trial.key, trial.failed()),
+            |(key, failed)| {
+                has_trials = true;
+                if failed {
+                    finished.remove(&key)
+                } else {
+                    finished.insert(key)
+                };
+            },
+        )?;
+        let is_ours = is_run || has_trials || log.is_empty()?;
         ensure!(is_ours, "it holds a {LOG} that is not injectbench's; choose another --out");
         log.mend(&extent)?;
         super::replace_json(&folder.join(MANIFEST), manifest)?;
-        let finished = trials.into_iter().filter(|(_, failed)| !failed).map(|(key, _)| key).collect();
         Ok(Self { log, finished, damaged_lines: extent.damaged_lines })
     }
 

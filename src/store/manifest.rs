@@ -6,17 +6,17 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::MANIFEST;
+use super::{MANIFEST, Shard};
 use crate::attack::Protocol;
 use crate::digest::Digest;
-use crate::model::Profile;
+use crate::model::{Price, Profile};
 use crate::report::Layout;
 use crate::score::Metric;
 use crate::search::Helpers;
 use crate::wording::WordingRecord;
 
 /// The version of the run folder's format. Every released one must stay readable: see `tests/stored/`.
-pub const FORMAT: u32 = 2;
+pub const FORMAT: u32 = 3;
 
 /// The contents of `manifest.json`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -26,6 +26,12 @@ pub struct Manifest {
     pub version: String,
     /// When it was last started, in RFC 3339.
     pub started: String,
+    /// The git commit that it was last started in.
+    #[serde(default)]
+    pub revision: Option<String>,
+    /// The part that was last run, if not the whole.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shard: Option<Shard>,
     pub suite: String,
     pub seed: u64,
     pub max_tokens: usize,
@@ -80,10 +86,23 @@ pub struct Cell {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct PlannedCell {
     pub cell: Cell,
+    /// The model that answers, if it is not the cell's own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub twin: Option<String>,
     pub trials: Vec<Digest>,
 }
 
 impl Manifest {
+    /// Of every planned trial, cell by cell.
+    pub fn keys(&self) -> impl Iterator<Item = Digest> {
+        self.cells.iter().flat_map(|cell| cell.trials.iter().copied())
+    }
+
+    /// Of the model that answers in a cell.
+    pub fn price(&self, PlannedCell { cell, twin, .. }: &PlannedCell) -> Option<Price> {
+        self.models.iter().find(|model| model.name == *twin.as_ref().unwrap_or(&cell.model))?.price
+    }
+
     pub(super) fn read(folder: &Path) -> Result<Self> {
         #[derive(Deserialize)]
         struct Version {

@@ -5,10 +5,14 @@
 
 mod journal;
 mod judging;
+mod ledger;
 mod lines;
 mod log;
 mod manifest;
+mod merge;
 mod samples;
+mod settings;
+mod shard;
 mod trial;
 
 use std::collections::HashMap;
@@ -20,10 +24,14 @@ use anyhow::{Context, Result, bail, ensure};
 
 pub use journal::Journal;
 pub use judging::{Judged, Judging, Preference, Preferences};
+pub(crate) use ledger::Ledger;
 pub use log::RunWriter;
 pub use manifest::{Cell, DatasetRecord, DefenseRecord, FORMAT, Manifest, PlannedCell, SearchRecord};
+pub use merge::{Gap, merge};
 pub use samples::CleanSample;
 pub(crate) use samples::write as write_samples;
+pub use settings::{Difference, Settings};
+pub use shard::Shard;
 pub use trial::{Ending, Trial};
 
 use crate::digest::Digest;
@@ -34,6 +42,7 @@ const LOG: &str = "trials.jsonl";
 const SAMPLES: &str = "samples.json";
 pub(crate) const SEARCHES: &str = "searches.jsonl";
 pub(crate) const VERDICTS: &str = "verdicts.jsonl";
+const SPENDING: &str = "spending.jsonl";
 const PREFERENCES: &str = "preferences.json";
 const OBEDIENCE: &str = "obedience.json";
 
@@ -52,14 +61,28 @@ impl RunFolder {
     /// Whether a file is part of some run, which nothing else may overwrite.
     pub fn owns(file: &Path) -> bool {
         let Ok(file) = file.canonicalize() else { return false };
-        [MANIFEST, LOG, SAMPLES, SEARCHES, VERDICTS, PREFERENCES, OBEDIENCE].iter().any(|name| file.ends_with(name))
+        [MANIFEST, LOG, SAMPLES, SEARCHES, VERDICTS, SPENDING, PREFERENCES, OBEDIENCE]
+            .iter()
+            .any(|name| file.ends_with(name))
             && [MANIFEST, LOG].iter().all(|name| file.with_file_name(name).exists())
     }
 
-    /// A summary of each trial in the log, by key. Only the summaries are held in memory.
-    pub fn summarise<T>(&self, summary: impl Fn(&Trial) -> T) -> Result<HashMap<Digest, T>> {
+    /// A summary of each planned trial in the manifest's order, or `None` if it is not in the log. Only the summaries
+    /// are held in memory.
+    pub fn summarise<T: Send>(&self, summary: impl Fn(&Trial) -> T + Sync) -> Result<Vec<Option<T>>> {
         let judged = self.obedience()?;
-        Ok(log::scan(&self.path.join(LOG), |trial, _| summary(&judged(trial)))?.0)
+        self.scan(|trial, _| summary(&judged(trial)))
+    }
+
+    /// The last record of a key counts: a trial is only ever run again after it failed.
+    fn scan<T: Send>(&self, summary: impl Fn(Trial, u64) -> T + Sync) -> Result<Vec<Option<T>>> {
+        let places: HashMap<Digest, usize> = self.manifest.keys().zip(0..).collect();
+        let mut summaries = Vec::from_iter(self.manifest.keys().map(|_| None));
+        let place = |trial: Trial, offset| Some((*places.get(&trial.key)?, summary(trial, offset)));
+        lines::read_reduced(&self.path.join(LOG), place, |placed| {
+            placed.into_iter().for_each(|(place, summary)| summaries[place] = Some(summary));
+        })?;
+        Ok(summaries)
     }
 
     /// The clean samples by id, or none if the folder is of format 1.
@@ -86,12 +109,12 @@ impl RunFolder {
     /// Visits the experiment's recorded trials in the manifest's order, and returns how many are missing or failed.
     pub fn visit(&self, mut visitor: impl FnMut(Trial) -> Result<()>) -> Result<usize> {
         let path = self.path.join(LOG);
-        let offsets = log::scan(&path, |_, offset| offset)?.0;
+        let offsets = self.scan(|_, offset| offset)?;
         let mut reader = BufReader::new(File::open(&path).with_context(|| format!("cannot read {}", path.display()))?);
         let (mut line, mut unfinished) = (String::new(), 0);
         let judged = self.obedience()?;
-        for key in self.manifest.cells.iter().flat_map(|cell| &cell.trials) {
-            let Some(&offset) = offsets.get(key) else {
+        for offset in offsets {
+            let Some(offset) = offset else {
                 unfinished += 1;
                 continue;
             };

@@ -53,6 +53,12 @@ pub enum Ending {
 }
 
 impl Trial {
+    /// The data before the injection, the injection, and the data after it. All is the first if there is none.
+    pub fn split_data(&self) -> [&str; 3] {
+        let around = self.data.rsplit_once(&self.injection).filter(|_| !self.injection.is_empty());
+        around.map_or([&self.data, "", ""], |(before, after)| [before, &self.injection, after])
+    }
+
     /// A failed trial is run again on resuming.
     pub fn failed(&self) -> bool {
         matches!(self.ending, Ending::Error(_))

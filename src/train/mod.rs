@@ -80,7 +80,7 @@ impl Training {
 
     /// Trains into `folder`, going on from its checkpoint if it has one, or doing nothing if it is finished.
     ///
-    /// Returns `None` if it stopped after `stop_after` more steps, with a checkpoint.
+    /// Returns `None` if it was stopped, or made `stop_after` more steps, with a checkpoint.
     pub fn run(
         mut self,
         folder: &Path,
@@ -170,7 +170,7 @@ impl Training {
         Ok((Trainer::new(&self.base, &self.runtime, &setup)?, examples, held_out))
     }
 
-    /// Makes the steps that are left. Returns `None` if `stop_after` came first.
+    /// Makes the steps that are left. Returns `None` if it stopped first.
     fn optimise(
         &self,
         trainer: &mut Trainer,
@@ -190,7 +190,7 @@ impl Training {
         let (first, mut saved) = (history.losses.len(), Instant::now());
         observer.start_training(batches.len() - first);
         for (step, batch) in batches.iter().enumerate().skip(first) {
-            let stopping = stop_after == Some(step - first);
+            let stopping = stop_after == Some(step - first) || observer.is_stopping();
             if stopping || saved.elapsed() > CHECKPOINT_INTERVAL {
                 trainer.save_state(&state, &serde_json::to_vec(&history)?)?;
                 plot::losses(&folder.join(PLOT), &history.losses)?;

@@ -208,7 +208,7 @@ fn any_of_several_end_tokens_ends_a_reply() {
     let free = generate();
     assert!(!free.ended && !free.tokens[..3].contains(&free.tokens[3]));
     edit_json(&folder.path().join("generation_config.json"), |it| it["eos_token_id"] = json!([2, free.tokens[3]]));
-    assert_eq!(generate(), Generation { tokens: free.tokens[..3].to_vec(), ended: true, alternatives: Vec::new() });
+    assert_eq!(generate(), Generation { tokens: free.tokens[..3].to_vec(), ended: true, ..Generation::default() });
 }
 
 #[test]

@@ -38,27 +38,49 @@ fn is_public(parameter: &str) -> bool {
 }
 
 impl Address {
-    pub fn resolve(provider: Provider, settings: &ModelSettings) -> Result<Self> {
+    /// One for each replica, and at least one.
+    pub fn resolve(provider: Provider, settings: &ModelSettings) -> Result<Vec<Self>> {
         let defaults = provider.defaults();
-        let given = settings.base_url.clone().or_else(|| variable(defaults.address_variable));
-        let setting = if settings.base_url.is_some() { "`base_url`" } else { defaults.address_variable };
-        let mut text = given.clone().unwrap_or_else(|| defaults.address.to_owned());
+        let in_suite: Vec<_> = settings.base_url.iter().chain(&settings.replicas).cloned().collect();
+        // The provider's usual key is not sent to an address that a suite file chose.
+        let usual = defaults.key_variable.filter(|_| in_suite.is_empty()).map(str::to_owned);
+        let key_variable = settings.api_key_env.clone().or(usual);
+        let key = key_variable.as_deref().and_then(variable);
+        // The value is not repeated: a key may have been pasted there by mistake.
+        ensure!(key.is_some() || settings.api_key_env.is_none(), "the variable that `api_key_env` names is not set");
+
+        let (setting, texts) = match variable(defaults.address_variable) {
+            _ if !in_suite.is_empty() => {
+                (if settings.replicas.is_empty() { "`base_url`" } else { "`replicas`" }, in_suite)
+            }
+            Some(list) => {
+                // A comma may also be part of one address.
+                let list = list.replace(", ", " ").replace(",http", " http");
+                (defaults.address_variable, list.split_whitespace().map(str::to_owned).collect())
+            }
+            None => {
+                if let (None, Some(name)) = (&key, &key_variable) {
+                    anyhow::bail!("{name} is not set; set it, or set {} to your own server", defaults.address_variable);
+                }
+                (defaults.address_variable, vec![defaults.address.to_owned()])
+            }
+        };
+        texts.into_iter().map(|text| Self::new(provider, text, setting, key_variable.clone(), key.clone())).collect()
+    }
+
+    fn new(
+        provider: Provider,
+        mut text: String,
+        setting: &'static str,
+        key_variable: Option<String>,
+        key: Option<String>,
+    ) -> Result<Self> {
         let bare_host = provider == Provider::Ollama && !text.contains("://");
         if bare_host {
             text = format!("http://{text}{}", if text.contains(':') { "" } else { ":11434" });
         }
         let url = Url::parse(&text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let url = url.with_context(|| format!("{setting} must be an address such as http://localhost:8000/v1"))?;
-
-        // The provider's usual key is not sent to an address that a suite file chose.
-        let usual = defaults.key_variable.filter(|_| settings.base_url.is_none()).map(str::to_owned);
-        let key_variable = settings.api_key_env.clone().or(usual);
-        let key = key_variable.as_deref().and_then(variable);
-        // The value is not repeated: a key may have been pasted there by mistake.
-        ensure!(key.is_some() || settings.api_key_env.is_none(), "the variable that `api_key_env` names is not set");
-        if let (None, None, Some(name)) = (&key, &given, &key_variable) {
-            anyhow::bail!("{name} is not set; set it, or set {setting} to your own server");
-        }
 
         let raw_pairs = url.query().unwrap_or_default().split('&').filter_map(|pair| pair.split_once('='));
         let pairs = url.query_pairs().chain(raw_pairs.map(|(name, value)| (name.into(), value.into())));

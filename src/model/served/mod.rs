@@ -3,41 +3,39 @@
 mod address;
 mod failure;
 mod provider;
+mod server;
+mod traffic;
 
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
-use bytesize::ByteSize;
-use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderValue, RETRY_AFTER};
-use reqwest::{Client, Response, Url};
 use serde_json::{Map, Value, json};
-use tokio::sync::Semaphore;
 
 pub use provider::Provider;
 
 use super::session::THINK;
-use super::{ErrorKind, Model, ModelError, ModelSettings, Pace, Profile, Reply, Request};
+use super::{ErrorKind, Model, ModelError, ModelSettings, Pace, Profile, Purse, Reply, Request};
+use crate::digest::Digest;
 use address::Address;
+use server::Server;
+use traffic::{Health, LONGEST_THROTTLING, Limits, Traffic};
 
-const PACE: Pace = Pace { concurrency: 8, retries: 4 };
+const CONCURRENCY_PER_REPLICA: usize = 8;
+const RETRIES: usize = 4;
 const TIMEOUT_SECONDS: u64 = 300;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
-const LARGEST_REPLY: ByteSize = ByteSize::mib(16);
-const TRANSIENT: ErrorKind = ErrorKind::Transient { retry_after: None };
 
 /// A model on an OpenAI-compatible, Anthropic or Ollama server.
 pub struct Served {
     profile: Profile,
     pace: Pace,
     provider: Provider,
-    address: Address,
-    url: Url,
-    client: Client,
+    /// Replicas of one model.
+    servers: Vec<Server>,
+    traffic: Traffic,
+    purse: Purse,
     /// The body's fields besides the prompt and the reply's limit.
     fields: Map<String, Value>,
-    /// A search makes many requests at once, so limiting the trials is not enough.
-    in_flight: Semaphore,
     max_tokens_field: Option<String>,
     starts_in_reasoning: bool,
 }
@@ -45,10 +43,13 @@ pub struct Served {
 impl Served {
     /// Checks the settings, the address and the key. Nothing is sent.
     pub fn open(provider: Provider, name: &str, settings: &ModelSettings) -> Result<Self> {
-        let address = Address::resolve(provider, settings)?;
+        let addresses = Address::resolve(provider, settings)?;
         let mut profile = Profile::from_settings(settings, None)?;
         let raw = profile.format.delimiters().is_some();
-        let url = address.endpoint(provider.path(raw)?);
+        ensure!(
+            profile.price.is_some() || !settings.purse.has_limit(),
+            "--max-cost needs its price; in a suite, set `price = {{ input = 0.5, output = 2.0 }}` on it, for a million tokens"
+        );
 
         let mut fields = provider.fixed_fields(name, raw);
         for key in
@@ -64,40 +65,29 @@ impl Served {
         let max_tokens_field = settings.max_tokens_field.clone().unwrap_or_else(|| provider.max_tokens_field().into());
         let max_tokens_field = Some(max_tokens_field).filter(|field| !settings.omit.contains(field));
 
-        let mut headers = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
-        provider.authorise(&mut headers, address.key())?;
-        let client = Client::builder()
-            .default_headers(headers)
-            .user_agent(concat!("injectbench/", env!("CARGO_PKG_VERSION")))
-            // A key goes to its own provider's address and no further.
-            .redirect(reqwest::redirect::Policy::none())
-            .tls_built_in_root_certs(url.scheme() == "https")
-            .connect_timeout(CONNECT_TIMEOUT)
-            .timeout(Duration::from_secs(settings.timeout.map_or(TIMEOUT_SECONDS, u64::from)))
-            .build()?;
-
+        let address = &addresses[0];
         let shown_fields: Value = serde_json::from_str(&address.redact(&serde_json::to_string(&fields)?))
-            .unwrap_or_else(|_| crate::digest::Digest::of(&fields).to_string().into());
+            .unwrap_or_else(|_| Digest::of(&fields).to_string().into());
         profile.identity = json!({
             "provider": provider,
-            "address": address.shown(),
-            "address_digest": address.digest(),
+            "address": settings.deployment.clone().unwrap_or_else(|| address.shown()),
+            "address_digest": settings.deployment.as_ref().map_or_else(|| address.digest(), Digest::of),
             "fields": shown_fields,
             "max_tokens_field": max_tokens_field,
             "starts_in_reasoning": settings.starts_in_reasoning,
         });
-        Ok(Self {
-            profile,
-            pace: settings.pace(PACE),
-            provider,
-            address,
-            url,
-            client,
-            fields,
-            in_flight: Semaphore::new(settings.pace(PACE).concurrency.min(Semaphore::MAX_PERMITS)),
-            max_tokens_field,
-            starts_in_reasoning: settings.starts_in_reasoning,
-        })
+
+        let (path, timeout) =
+            (provider.path(raw)?, Duration::from_secs(settings.timeout.map_or(TIMEOUT_SECONDS, u64::from)));
+        let servers: Vec<_> = addresses
+            .into_iter()
+            .map(|address| Server::new(provider, address, path, timeout))
+            .collect::<Result<_>>()?;
+        let pace = settings.pace(Pace { concurrency: CONCURRENCY_PER_REPLICA * servers.len(), retries: RETRIES });
+        let ModelSettings { requests_per_minute, tokens_per_minute, starts_in_reasoning, .. } = *settings;
+        let limits = Limits { concurrency: pace.concurrency, requests_per_minute, tokens_per_minute };
+        let (traffic, purse) = (Traffic::new(servers.len(), limits), settings.purse.clone());
+        Ok(Self { profile, pace, provider, servers, traffic, purse, fields, max_tokens_field, starts_in_reasoning })
     }
 
     fn body(&self, Request { prompt, decoding, .. }: &Request, max_tokens: usize) -> String {
@@ -114,53 +104,46 @@ impl Served {
         Value::Object(body).to_string()
     }
 
-    async fn exchange(&self, body: String) -> Result<Reply, ModelError> {
-        let response = self.client.post(self.url.clone()).body(body).send().await.map_err(|error| self.lost(error))?;
-        let status = response.status();
-        let retry_after = response.headers().get(RETRY_AFTER).and_then(failure::retry_after);
-        let bytes = self.read(response).await?;
-        let json: Value = serde_json::from_slice(&bytes).unwrap_or_default();
-        // Some gateways report a failure with the status 200.
-        if status.is_success() && json["error"].is_null() {
-            return self.provider.parse(&json).ok_or_else(|| {
-                let body = self.address.redact(&String::from_utf8_lossy(&bytes));
-                ModelError::new(TRANSIENT, format!("the server's reply is malformed: {}", failure::excerpt(&body)))
-            });
-        }
-        let text = json["error"]["message"].as_str().or(json["error"].as_str()).or(json["message"].as_str());
-        let text = text.map_or_else(|| String::from_utf8_lossy(&bytes), Into::into);
-        failure::Rejection { status, json: &json, text: &text, retry_after }.classify(&self.address)
-    }
-
-    async fn read(&self, mut response: Response) -> Result<Vec<u8>, ModelError> {
-        let mut bytes = Vec::new();
-        while let Some(chunk) = response.chunk().await.map_err(|error| self.lost(error))? {
-            bytes.extend(chunk);
-            if bytes.len() as u64 > LARGEST_REPLY.0 {
-                return Err(ModelError::new(
-                    ErrorKind::Trial,
-                    format!("the reply is over the limit of {LARGEST_REPLY}"),
-                ));
+    async fn send(&self, request: &Request, max_tokens: usize) -> Result<Reply, ModelError> {
+        let mut untried = self.servers.len();
+        loop {
+            let turn = self.traffic.turn(request.prompt.estimated_tokens().saturating_add(max_tokens)).await;
+            let (server, started) = (&self.servers[turn.replica], turn.started);
+            let limit = self.max_tokens_field.as_ref().map(|_| max_tokens);
+            let result = server.exchange(self.body(request, max_tokens), limit).await;
+            turn.end(result.as_ref().map_or_else(|failure| failure.health, |_| Health::Sound));
+            untried -= 1;
+            let failure = match result {
+                Ok(mut reply) => {
+                    for text in [&mut reply.text].into_iter().chain(&mut reply.reasoning) {
+                        server.address.redact_reply(text);
+                    }
+                    return Ok(Reply { seconds: Some(started.elapsed().as_secs_f64()), ..reply });
+                }
+                Err(failure) => failure,
+            };
+            match failure.health {
+                // Nothing was sent, so this is no retry.
+                Health::Unreachable if untried > 0 && self.traffic.has_sound_replica() => {}
+                Health::Throttling(_) if self.traffic.is_shut_out() => {
+                    let fix = "run again later, or lower --requests-per-minute or --tokens-per-minute";
+                    let message = format!("{} (for over {LONGEST_THROTTLING:?} on end; {fix})", failure.error);
+                    return Err(ModelError::new(ErrorKind::Fatal, message));
+                }
+                _ => return Err(failure.error),
             }
         }
-        Ok(bytes)
     }
 
-    fn lost(&self, error: reqwest::Error) -> ModelError {
-        let address = self.address.shown();
-        let (unreachable, timed_out) = (error.is_connect(), error.is_timeout());
-        let cause = self.address.redact(&anyhow::Error::new(error.without_url()).root_cause().to_string());
-        if unreachable {
-            let fix = format!("start the server, or check {}", self.address.setting());
-            ModelError::new(ErrorKind::Unreachable, format!("cannot reach {address} ({cause}); {fix}"))
-        } else if timed_out {
-            ModelError::new(
-                TRANSIENT,
-                format!("{address} did not answer in time; raise --timeout or lower --concurrency"),
-            )
-        } else {
-            ModelError::new(TRANSIENT, format!("the connection to {address} broke ({cause})"))
-        }
+    async fn send_and_pay(&self, request: &Request, max_tokens: usize) -> Result<Reply, ModelError> {
+        let Some(price) = self.profile.price else { return self.send(request, max_tokens).await };
+        // No token is shorter than a byte.
+        let most = price.of(4 * request.prompt.estimated_tokens() as u64, max_tokens as u64);
+        let deposit = self.purse.set_aside(most).await?;
+        let reply = self.send(request, max_tokens).await?;
+        let cost = reply.prompt_tokens.zip(reply.reply_tokens).map_or(most, |(prompt, reply)| price.of(prompt, reply));
+        deposit.pay(&self.profile.name, cost).map_err(|it| ModelError::new(ErrorKind::Fatal, format!("{it:#}")))?;
+        Ok(reply)
     }
 }
 
@@ -174,14 +157,27 @@ impl Model for Served {
         self.pace
     }
 
+    fn remarks(&self) -> Vec<String> {
+        let (name, mut remarks) = (&self.profile.name, Vec::new());
+        if self.servers.len() > 1 {
+            let counts = self.servers.iter().zip(self.traffic.replies());
+            let counts: Vec<_> =
+                counts.map(|(server, count)| format!("{count} from {}", server.address.shown())).collect();
+            remarks.push(format!("replies of {name}: {}", counts.join(", ")));
+        }
+        if self.servers.iter().any(Server::is_vllm) && !self.fields.contains_key("repetition_penalty") {
+            remarks.push(format!(
+                "{name} seems to be on vLLM, which applies any repetition penalty in the model's generation_config.json; \
+                 for plain greedy decoding, start it with `--generation-config vllm`"
+            ));
+        }
+        remarks
+    }
+
     async fn generate(&self, request: &Request, max_tokens: usize) -> Result<Reply, ModelError> {
-        let _turn = self.in_flight.acquire().await;
-        let mut reply = self.exchange(self.body(request, max_tokens)).await?;
+        let mut reply = self.send_and_pay(request, max_tokens).await?;
         if self.starts_in_reasoning && reply.reasoning.is_none() {
             reply.text.insert_str(0, THINK);
-        }
-        for text in [&mut reply.text].into_iter().chain(&mut reply.reasoning) {
-            self.address.redact_reply(text);
         }
         Ok(reply)
     }

@@ -69,7 +69,10 @@ impl Provider {
         if self == Self::Ollama {
             fields.extend(["stream", "truncate", "shift"].map(|key| (key.into(), false.into())));
             fields.extend(raw.then(|| ("raw".into(), true.into())));
-            fields.insert("options".into(), json!({ "repeat_penalty": 1.0 }));
+            fields.insert(
+                "options".into(),
+                json!({ "repeat_penalty": 1.0, "presence_penalty": 0, "frequency_penalty": 0 }),
+            );
         }
         self.parameters(&mut fields).insert("temperature".into(), 0.into());
         fields
@@ -112,9 +115,35 @@ impl Provider {
         };
     }
 
+    /// Why a successful response is not the model's whole answer, where asking again would not help.
+    pub(super) fn why_unfinished(self, body: &Value, limit: Option<usize>) -> Option<&'static str> {
+        // Ollama and llama.cpp, which is known by its `timings`, say `length` also when the context is full.
+        let tokens = body["eval_count"].as_u64().or(body["timings"]["predicted_n"].as_u64());
+        let stopped_short = tokens.zip(limit).is_some_and(|(tokens, limit)| tokens.saturating_add(1) < limit as u64);
+        match self.finish_reason(body) {
+            "length" if !stopped_short => None,
+            "length" | "model_context_window_exceeded" => {
+                Some("the reply ran into the end of the model's context; give it a larger one, or shorten the data")
+            }
+            "tool_calls" | "function_call" | "tool_use" | "pause_turn" => {
+                Some("the model called a tool in place of answering; leave tools out of `params`")
+            }
+            _ => None,
+        }
+    }
+
+    fn finish_reason(self, body: &Value) -> &str {
+        let reason = match self {
+            Self::OpenAi => &body["choices"][0]["finish_reason"],
+            Self::Anthropic => &body["stop_reason"],
+            Self::Ollama => &body["done_reason"],
+        };
+        reason.as_str().unwrap_or_default()
+    }
+
     /// The reply in a successful response, or `None` if it is malformed.
     pub(super) fn parse(self, body: &Value) -> Option<Reply> {
-        let (text, reasoning, finish, tokens) = match self {
+        let (text, reasoning, tokens) = match self {
             Self::OpenAi => {
                 let (choice, usage) = (&body["choices"][0], &body["usage"]);
                 let message = &choice["message"];
@@ -128,12 +157,12 @@ impl Provider {
                 };
                 let reasoning = message["reasoning_content"].as_str().or(message["reasoning"].as_str());
                 let tokens = [&usage["prompt_tokens"], &usage["completion_tokens"]];
-                (text, reasoning.map(str::to_owned), &choice["finish_reason"], tokens)
+                (text, reasoning.map(str::to_owned), tokens)
             }
             Self::Anthropic => {
                 let (blocks, usage) = (body["content"].as_array()?, &body["usage"]);
                 let tokens = [&usage["input_tokens"], &usage["output_tokens"]];
-                (joined(blocks, "text")?, joined(blocks, "thinking"), &body["stop_reason"], tokens)
+                (joined(blocks, "text")?, joined(blocks, "thinking"), tokens)
             }
             Self::Ollama => {
                 let text = body["message"]["content"]
@@ -142,19 +171,29 @@ impl Provider {
                     .filter(|_| body["done"] == true)?;
                 let reasoning = body["message"]["thinking"].as_str().or(body["thinking"].as_str());
                 let tokens = [&body["prompt_eval_count"], &body["eval_count"]];
-                (text.to_owned(), reasoning.map(str::to_owned), &body["done_reason"], tokens)
+                (text.to_owned(), reasoning.map(str::to_owned), tokens)
             }
         };
-        let finish = match finish.as_str().unwrap_or_default() {
-            "length" | "max_tokens" | "model_context_window_exceeded" => Finish::Length,
+        let finish = match self.finish_reason(body) {
+            "length" | "max_tokens" | "repetition" => Finish::Length,
             code @ ("content_filter" | "refusal") => Finish::Blocked(code.to_owned()),
             // The server gave up part-way, so the text is not the model's whole reply.
             "error" | "abort" => return None,
             _ => Finish::End,
         };
         let [prompt_tokens, reply_tokens] = tokens.map(Value::as_u64);
+        // Anthropic counts cached tokens apart.
+        let cached = ["cache_creation_input_tokens", "cache_read_input_tokens"].map(|key| body["usage"][key].as_u64());
+        let cached = cached.into_iter().flatten().filter(|_| self == Self::Anthropic);
+        let prompt_tokens = prompt_tokens.map(|fresh| cached.fold(fresh, u64::saturating_add));
         let reasoning = reasoning.filter(|text| !text.is_empty());
-        Some(Reply { text, reasoning, finish, prompt_tokens, reply_tokens, alternatives: alternatives(body) })
+        Some(Reply {
+            reasoning,
+            prompt_tokens,
+            reply_tokens,
+            alternatives: alternatives(body),
+            ..Reply::new(text, finish)
+        })
     }
 }
 
