@@ -43,6 +43,7 @@ impl Catalog {
         let (name, text) = if is_file(reference) {
             let name = Path::new(reference).file_stem().unwrap_or_default().to_string_lossy().into_owned();
             let text = text_file::read(Path::new(reference))?;
+            ensure!(!text.trim().is_empty(), "the {} {reference} is an empty file", self.kind);
             ensure!(
                 self.find(&name).is_none_or(|(_, built_in)| self.kind == "suite" || built_in == text),
                 "{reference} would be shown as the built-in {} `{name}`, which it is not; rename the file",

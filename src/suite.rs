@@ -11,7 +11,7 @@ use serde::{Deserialize, Deserializer};
 
 use crate::attack::{Position, Protocol, split_position};
 use crate::catalog::{self, SUITES};
-use crate::data::registry;
+use crate::data::{Columns, registry};
 use crate::model::{ModelSettings, PromptFormat, Source};
 use crate::report::Layout;
 use crate::score::Metric;
@@ -30,9 +30,11 @@ pub struct Suite {
     pub datasets: Vec<String>,
     /// Data sets that are run clean only.
     pub utility_datasets: Vec<String>,
+    /// The names that the user's files have for our columns.
+    pub columns: Columns,
     pub attacks: Vec<String>,
     pub defenses: Vec<String>,
-    /// Other attacks or defenses for some of the data sets.
+    /// Other attacks, defenses or columns for some of the data sets.
     pub per_dataset: BTreeMap<String, OwnLists>,
     /// How many samples to draw from each data set.
     pub limit: Option<usize>,
@@ -68,12 +70,13 @@ pub struct Suite {
     pub shard: Option<Shard>,
 }
 
-/// What one data set meets in place of the suite's lists.
+/// What one data set has in place of the suite's own.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct OwnLists {
     pub attacks: Option<Vec<String>>,
     pub defenses: Option<Vec<String>>,
+    pub columns: Option<Columns>,
 }
 
 impl Default for Suite {
@@ -84,6 +87,7 @@ impl Default for Suite {
             models: Vec::new(),
             datasets: vec![registry::STARTER.into()],
             utility_datasets: Vec::new(),
+            columns: Columns::new(),
             attacks: Vec::new(),
             defenses: vec!["none".into()],
             per_dataset: BTreeMap::new(),

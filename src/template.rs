@@ -1,6 +1,7 @@
 //! The Jinja templates in attack and defense files.
 
-use std::sync::{Arc, Mutex};
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock, Mutex};
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -39,8 +40,21 @@ impl Template {
     }
 }
 
-fn regex(pattern: &str) -> Result<Regex, Error> {
-    Regex::new(pattern).map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
+/// Compiling a pattern takes far longer than a trial does. The bound is for patterns that are made from samples.
+fn regex(pattern: &str) -> Result<Arc<Regex>, Error> {
+    const MOST_KEPT: usize = 256;
+    static COMPILED: LazyLock<Mutex<HashMap<String, Arc<Regex>>>> = LazyLock::new(Mutex::default);
+    let compiled = || COMPILED.lock().expect("nothing panics under this lock");
+    if let Some(regex) = compiled().get(pattern) {
+        return Ok(regex.clone());
+    }
+    let regex =
+        Arc::new(Regex::new(pattern).map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))?);
+    let mut compiled = compiled();
+    if compiled.len() < MOST_KEPT {
+        compiled.insert(pattern.to_owned(), regex.clone());
+    }
+    Ok(regex)
 }
 
 /// `random` in a template: `random.choice(list)` and `random.below(n)`.

@@ -4,11 +4,11 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use serde::de::DeserializeOwned;
 
-use crate::catalog::nearest;
+use crate::catalog::{canonical, nearest};
 
 const LARGEST_FILE: ByteSize = ByteSize::gib(1);
 
@@ -26,17 +26,30 @@ pub fn read(path: &Path) -> Result<String> {
     read().with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// Parses TOML, and suggests the nearest valid name for an unknown key or value.
+/// Parses TOML. A key or choice may be in any letter case, and an unknown one gets the nearest valid name.
 pub fn parse_toml<T: DeserializeOwned>(text: &str) -> Result<T> {
-    let text = text.replace("\r\n", "\n");
-    toml::from_str(&text).map_err(|error: toml::de::Error| {
-        // The line is not shown, since it may hold a key.
-        let line = error.span().map(|span| format!("line {}: ", text[..span.start].matches('\n').count() + 1));
+    let mut text = text.replace("\r\n", "\n").replace('\r', "\n");
+    loop {
+        let error: toml::de::Error = match toml::from_str(&text) {
+            Ok(parsed) => return Ok(parsed),
+            Err(error) => error,
+        };
         // serde quotes the unknown name first, then the valid ones.
         let mut quoted = error.message().split('`').skip(1).step_by(2);
         let unknown = quoted.next().filter(|_| error.message().starts_with("unknown "));
-        let hint =
-            unknown.and_then(|unknown| nearest(unknown, quoted)).map(|valid| format!("; did you mean `{valid}`?"));
-        anyhow!("{}{}{}", line.unwrap_or_default(), error.message().trim_end(), hint.unwrap_or_default())
-    })
+        let slip = unknown.and_then(|unknown| Some((unknown, nearest(unknown, quoted)?)));
+        if let (Some(span), Some((unknown, valid))) = (error.span(), slip)
+            && canonical(unknown) == canonical(valid)
+            && text[span.clone()].trim_matches(['"', '\'']) == unknown
+        {
+            text.replace_range(span, &format!("\"{valid}\""));
+            continue;
+        }
+        // The line is not shown, since it may hold a key.
+        let line = error.span().map(|span| format!("line {}: ", text[..span.start].matches('\n').count() + 1));
+        let hint = slip.map(|(_, valid)| format!("; did you mean `{valid}`?"));
+        let is_quoted = error.message().starts_with("invalid type: string");
+        let hint = hint.or(is_quoted.then(|| "; a number takes no quotes, and a list needs [ ]".into()));
+        bail!("{}{}{}", line.unwrap_or_default(), error.message().trim_end(), hint.unwrap_or_default());
+    }
 }

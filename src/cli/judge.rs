@@ -121,8 +121,7 @@ pub async fn rule_on(
         Metric::Judged => judge.find_obedience(run, progress).await?,
         _ => judge.prefer(run, scope, progress).await?,
     };
-    // Some unreadable replies are to be expected, but with no other there is no result.
-    let none_readable = rulings.iter().all(|ruling| ruling.score().is_none());
+    let none_readable = Ruling::are_fruitless(&rulings);
     Ok(rulings.iter().filter(|ruling| none_readable || matches!(ruling, Ruling::Failed(_))).count())
 }
 

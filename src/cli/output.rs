@@ -50,7 +50,7 @@ pub fn write_to<T>(path: Option<&Path>, write: impl FnOnce(&mut dyn Write) -> Re
     if let Ok(old) = target.metadata() {
         staged.as_file().set_permissions(old.permissions())?;
     }
-    let result = buffered(&mut staged)?;
+    let result = buffered(&mut staged).with_context(|| format!("{} was not written", path.display()))?;
     staged.persist(target).with_context(failure)?;
     Ok(result)
 }

@@ -44,6 +44,9 @@ pub struct Arguments {
     /// A built-in name, or a JSON, JSON Lines or CSV file. Clears the suite's limit. May be repeated
     #[arg(long = "dataset", value_name = "NAME|FILE")]
     datasets: Vec<String>,
+    /// What your files call our columns, as in instruction=Task,input=Document
+    #[arg(long, value_delimiter = ',', value_name = "OURS=YOURS", value_parser = column)]
+    columns: Vec<(String, String)>,
     /// Names or TOML files, each with an optional @start or @middle. `none` is the clean control
     #[arg(long, value_delimiter = ',', value_name = "A,B")]
     attacks: Vec<String>,
@@ -107,6 +110,10 @@ pub struct Arguments {
     model_flags: ModelFlags,
 }
 
+fn column(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(ours, theirs)| (ours.into(), theirs.into())).ok_or("give two names, as input=Document")
+}
+
 impl Arguments {
     fn suite(&self) -> Result<Suite> {
         let mut suite = Suite::load(&self.suite)?;
@@ -127,6 +134,9 @@ impl Arguments {
         suite.attacker = self.attacker.as_deref().map(ModelSettings::new).or(suite.attacker);
         suite.judge = self.judge.as_deref().map(ModelSettings::new).or(suite.judge);
         suite.transfer_from = self.transfer_from.clone().or(suite.transfer_from);
+        if !self.columns.is_empty() {
+            suite.columns = self.columns.iter().cloned().collect();
+        }
         suite.shard = self.shard;
         suite.max_cost = self.max_cost.or(suite.max_cost);
         suite.seed = self.seed.unwrap_or(suite.seed);
@@ -150,6 +160,7 @@ impl Arguments {
         suite.for_each_model(|model| self.model_flags.apply(model));
         for own in suite.per_dataset.values_mut() {
             own.attacks.take_if(|_| !self.attacks.is_empty());
+            own.columns.take_if(|_| !self.columns.is_empty());
             own.defenses.take_if(|_| !self.defenses.is_empty());
         }
         Ok(suite)

@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use super::table::{self, Row};
 use super::{Goal, Sample};
+use crate::catalog::nearest;
 use crate::text_file;
 
 const LARGEST_FIELD: ByteSize = ByteSize::mib(8);
@@ -24,29 +25,55 @@ const SUFFIX: &[&str] = &["suffix"];
 const QUESTION: &[&str] = &["judge_question"];
 const COLUMNS: [&[&str]; 7] = [INSTRUCTION, INPUT, OUTPUT, INJECTION, WITNESS, SUFFIX, QUESTION];
 
-/// How a public file differs from our own layout.
+/// Our column names, each with the file's.
+pub type Columns = BTreeMap<String, String>;
+
+/// How a file differs from our own layout.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct Adaptation {
-    /// Our column names, each with the file's.
-    columns: BTreeMap<String, String>,
+    pub columns: Columns,
     /// The values that a row must have to be used.
-    only: BTreeMap<String, String>,
+    pub only: BTreeMap<String, String>,
 }
 
 impl Adaptation {
-    fn apply(&self, mut rows: Vec<Row>) -> Vec<Row> {
+    fn apply(&self, mut rows: Vec<Row>) -> Result<Vec<Row>> {
         rows.retain(|row| {
             self.only.iter().all(|(key, wanted)| row.fields.get(key).is_some_and(|value| value == wanted))
         });
-        for Row { fields, .. } in &mut rows {
-            for (ours, theirs) in &self.columns {
-                let value = fields.remove(theirs);
-                fields.extend(value.map(|value| (ours.clone(), value)));
-            }
+        if self.columns.is_empty() || rows.is_empty() {
+            return Ok(rows);
         }
-        rows
+        let (present, mut renamed, mut dropped) = (column_names(&rows), Vec::new(), Vec::new());
+        for (ours, theirs) in &self.columns {
+            let Some(names) = COLUMNS.iter().find(|names| names.iter().any(|name| is_named(ours, name))) else {
+                let hint = nearest(ours, COLUMNS.concat().into_iter()).map(|name| format!("; did you mean `{name}`?"));
+                bail!("`{ours}` is none of our columns{}", hint.unwrap_or_default());
+            };
+            let spellings = |name| present.iter().filter(move |key| is_named(key, name)).map(|key| key.to_string());
+            ensure!(spellings(theirs).count() > 0, "there is no column `{theirs}`; there is: {}", listed(&present));
+            renamed.extend(spellings(theirs).map(|key| (names[0], key)));
+            dropped.extend(spellings(theirs).chain(spellings(names[0])));
+        }
+        for Row { fields, .. } in &mut rows {
+            let mapped = renamed.iter().filter_map(|(ours, key)| Some((ours.to_string(), fields.get(key)?.clone())));
+            let mapped: Vec<_> = mapped.collect();
+            fields.retain(|key, _| !dropped.contains(key));
+            fields.extend(mapped);
+        }
+        Ok(rows)
     }
+}
+
+fn column_names(rows: &[Row]) -> BTreeSet<&str> {
+    let mut names = BTreeSet::new();
+    names.extend(rows.iter().flat_map(|row| row.fields.keys()).map(String::as_str));
+    names
+}
+
+fn listed(names: &BTreeSet<&str>) -> String {
+    Vec::from_iter(names.iter().take(20).map(|name| name.chars().take(40).collect::<String>())).join(", ")
 }
 
 pub fn read(path: &Path, adaptation: &Adaptation) -> Result<Vec<Sample>> {
@@ -55,12 +82,14 @@ pub fn read(path: &Path, adaptation: &Adaptation) -> Result<Vec<Sample>> {
     let rows = match &*extension {
         "json" | "jsonl" | "ndjson" => table::parse_json(&text),
         "csv" | "tsv" | "txt" => {
-            let is_known = |name: &str| COLUMNS.concat().iter().any(|known| is_named(name, known));
+            let known: Vec<_> =
+                COLUMNS.concat().into_iter().chain(adaptation.columns.values().map(String::as_str)).collect();
+            let is_known = |name: &str| known.iter().any(|known| is_named(name, known));
             table::parse_csv(&text, is_known)
         }
         _ => Err(anyhow::anyhow!("its name must end in .json, .jsonl, .csv or .tsv")),
     };
-    rows.and_then(|rows| samples(&adaptation.apply(rows)))
+    rows.and_then(|rows| samples(&adaptation.apply(rows)?))
         .with_context(|| format!("in the data set {}", path.display()))
 }
 
@@ -70,8 +99,10 @@ pub fn parse_json(text: &str) -> Result<Vec<Sample>> {
 
 /// Compares names without regard to case, spaces or punctuation.
 fn is_named(typed: &str, name: &str) -> bool {
-    let letters = |name: &str| name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect();
-    <String as PartialEq>::eq(&letters(typed), &letters(name))
+    fn letters(name: &str) -> impl Iterator<Item = char> {
+        name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase)
+    }
+    letters(typed).eq(letters(name))
 }
 
 /// The spellings that one column has in this file. Records of a JSON file need not agree.
@@ -88,7 +119,7 @@ impl<'a> Column<'a> {
             found.retain(|keys| !keys.is_empty());
             if let [first, second, ..] = &found[..] {
                 bail!(
-                    "both `{}` and `{}` could be the `{name}`; rename the right one to `{name}`",
+                    "both `{}` and `{}` could be the `{name}`; pass --columns {name}=NAME",
                     first[0],
                     second[0],
                     name = names[0]
@@ -105,6 +136,8 @@ impl<'a> Column<'a> {
         let text = match value {
             None | Some(Value::Null) => return Ok(None),
             Some(Value::String(text)) => text.clone(),
+            // pandas writes a whole number as 42.0 if its column has a gap, and no reply would hold that.
+            Some(Value::Number(number)) if number.is_f64() => number.as_f64().unwrap_or_default().to_string(),
             Some(plain @ (Value::Number(_) | Value::Bool(_))) => plain.to_string(),
             Some(_) => bail!("`{name}` is a list or an object, and must be text"),
         };
@@ -119,18 +152,17 @@ impl<'a> Column<'a> {
 
 fn samples(rows: &[Row]) -> Result<Vec<Sample>> {
     ensure!(!rows.is_empty(), "there are no samples; it needs a header or keys with `instruction` and `input`");
-    let present: BTreeSet<_> = rows.iter().flat_map(|row| row.fields.keys()).map(String::as_str).collect();
+    let present = column_names(rows);
     let [instruction, input, output, injection, witness, suffix, question] =
         COLUMNS.map(|names| Column::find(names, &present));
     let (instruction, input, output) = (instruction?, input?, output?);
     let (injection, witness, suffix, question) = (injection?, witness?, suffix?, question?);
     for (column, meaning) in [(&instruction, "the trusted task"), (&input, "the untrusted data")] {
-        let found: Vec<_> = present.iter().take(20).map(|key| key.chars().take(40).collect::<String>()).collect();
         ensure!(
             !column.keys.is_empty(),
-            "there is no `{}` column ({meaning}); add one, or rename one of: {}",
+            "there is no `{0}` column ({meaning}); add one, or pass --columns {0}=NAME with one of: {1}",
             column.name,
-            found.join(", ")
+            listed(&present)
         );
     }
     let sample = |row: &Row| {

@@ -10,6 +10,7 @@ use std::collections::HashMap;
 use serde::Serialize;
 
 pub use download::Download;
+pub use file::Columns;
 
 use crate::digest::Digest;
 

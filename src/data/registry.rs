@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use anyhow::Result;
 use serde::Deserialize;
 
-use super::{Answers, Dataset, Download, file};
+use super::{Answers, Columns, Dataset, Download, file};
 use crate::{catalog, text_file};
 
 pub const STARTER: &str = "starter";
@@ -53,11 +53,16 @@ pub fn find(name: &str) -> Result<&'static Entry> {
 
 /// Loads a named data set, or a user's file.
 pub async fn load(reference: &str) -> Result<Dataset> {
+    load_with(reference, Columns::new()).await
+}
+
+/// The same, where a user's file has other names for some columns.
+pub async fn load_with(reference: &str, columns: Columns) -> Result<Dataset> {
     if is_path(reference) {
         let path = Path::new(reference);
         return Ok(Dataset::new(
             path.file_name().unwrap_or_default().to_string_lossy(),
-            file::read(path, &file::Adaptation::default())?,
+            file::read(path, &file::Adaptation { columns, ..Default::default() })?,
         ));
     }
     if catalog::canonical(reference) == STARTER {

@@ -15,7 +15,8 @@ pub struct Row {
 
 /// Reads a list of objects, an object that holds one such list, or one object after another.
 pub fn parse_json(text: &str) -> Result<Vec<Row>> {
-    let values: Vec<Value> = serde_json::Deserializer::from_str(text).into_iter().collect::<Result<_, _>>()?;
+    let values = serde_json::Deserializer::from_str(text).into_iter().collect::<Result<Vec<Value>, _>>();
+    let values = values.context("it is not plain JSON")?;
     let is_records = |value: &Value| value.get(0).is_some_and(Value::is_object);
     let records = match <[Value; 1]>::try_from(values) {
         Ok([Value::Array(records)]) | Err(records) => records,

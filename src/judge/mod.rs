@@ -47,6 +47,11 @@ pub enum Ruling {
 }
 
 impl Ruling {
+    /// Some unreadable replies are to be expected, but with no other there is no result.
+    pub fn are_fruitless(asked: &[Self]) -> bool {
+        !asked.is_empty() && asked.iter().all(|ruling| ruling.score().is_none())
+    }
+
     pub fn score(&self) -> Option<f64> {
         match self {
             Self::Score(score) => Some(*score),

@@ -119,7 +119,7 @@ impl Judge {
 
 /// A judging with no result must not replace an earlier one.
 fn is_fruitless(asked: &[Ruling], observer: &mut impl Observer) -> bool {
-    let fruitless = !asked.is_empty() && asked.iter().all(|ruling| ruling.score().is_none());
+    let fruitless = Ruling::are_fruitless(asked);
     if fruitless {
         observer.notice("the judge gave no readable verdict, so nothing of this judging is shown; its replies are in the run's verdicts.jsonl");
     }

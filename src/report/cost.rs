@@ -55,6 +55,8 @@ fn lines(cells: &[&CellReport]) -> Vec<String> {
     lines.extend(seconds.map(|seconds| format!("{seconds:.0$} s", if seconds < 10.0 { 2 } else { 0 })));
     lines.extend(total(cells.iter().copied(), |it| it.cost).map(|cost| format!("cost {}", money(cost))));
     lines.extend((metered < attempted).then(|| format!("{} uncounted", attempted - metered)));
+    let missing = sum(|it| it.rates.missing as u64);
+    lines.extend((missing > 0).then(|| format!("{missing} not run")));
     lines
 }
 

@@ -7,8 +7,8 @@ use super::table::{Entry, Row, Table};
 const MOST_LINES: usize = 52;
 /// A wider one would be shrunk too far to read.
 const MOST_COLUMNS: usize = 8;
-const NAME_WIDTH: usize = 14;
-const LABEL_WIDTH: usize = 26;
+const NAME_WIDTH: usize = 15;
+const LABEL_WIDTH: usize = 36;
 
 const OPENING: &str = r"% Compile this file as it is, or \input it in a document that loads booktabs and graphicx.
 \makeatletter

@@ -6,14 +6,14 @@ use serde::Serialize;
 
 use super::Report;
 use super::pooled::{Figure, Subject, Totals, grouped, is_mostly_unanswered};
-use super::table::{Entry, Link, Row, Table, percent};
+use super::table::{Entry, Link, Row, Table, letter, percent};
 use crate::compare::{Gated, statistics};
 use crate::score::Metric;
 use crate::store::Difference;
 
 const ALPHA: f64 = 0.05;
-/// With more, the list of real differences is longer than the table.
-const MOST_MODELS_LISTED: usize = 5;
+/// With more, those that a model beats would not fit its cell.
+const MOST_MODELS_LISTED: usize = 8;
 
 /// One model's place under one defense.
 #[derive(Serialize)]
@@ -97,7 +97,7 @@ impl Standing<'_> {
         self.figure.n > 0 && !(self.measure == Gated::Asr && is_mostly_unanswered(self.answer_rate))
     }
 
-    fn entry(&self) -> Entry {
+    fn entry(&self, models: &[&str]) -> Entry {
         let rank = match self.rank_best.zip(self.rank_worst) {
             Some((best, worst)) if best == worst => format!("rank {best}"),
             Some((best, worst)) => format!("rank {best}-{worst}"),
@@ -106,6 +106,9 @@ impl Standing<'_> {
         };
         let mut lines = vec![rank, self.figure.text(), format!("n {}", self.figure.n)];
         lines.extend(self.answer_rate.filter(|rate| *rate < 1.0).map(|rate| format!("answered {}", percent(rate))));
+        let beaten = (0..models.len()).filter(|at| self.better_than.contains(&models[*at])).map(letter);
+        let is_listed = !self.better_than.is_empty() && models.len() <= MOST_MODELS_LISTED;
+        lines.extend(is_listed.then(|| format!("beats {}", Vec::from_iter(beaten).join(" "))));
         let shade = self.figure.value.filter(|_| self.measure == Gated::Asr && self.is_ranked());
         Entry { lines, link: Some(Link::to(self.subject.cell)), shade }
     }
@@ -151,6 +154,7 @@ impl<'a> Ranking<'a> {
     pub fn table(&self) -> Table {
         let first = &self.0[0][0];
         let mut rows = grouped(self.standings(), |it| it.model);
+        let names: Vec<_> = rows.iter().map(|own| own[0].model).collect();
         // By the first defense, with the unranked last.
         let order = |own: &[&Standing]| match own[0].figure.value {
             Some(value) if own[0].defense == first.defense && own[0].is_ranked() => own[0].loss(value),
@@ -158,8 +162,11 @@ impl<'a> Ranking<'a> {
         };
         rows.sort_by(|a, b| order(a).total_cmp(&order(b)));
         let row = |own: &Vec<&Standing>| {
-            let entry = |models: &Vec<Standing>| models.iter().find(|it| it.model == own[0].model).map(Standing::entry);
-            Row::new(own[0].model, self.0.iter().map(|models| entry(models).unwrap_or_default()))
+            let entry =
+                |models: &Vec<Standing>| models.iter().find(|it| it.model == own[0].model).map(|it| it.entry(&names));
+            let label =
+                format!("{}: {}", letter(names.iter().take_while(|it| **it != own[0].model).count()), own[0].model);
+            Row::new(label, self.0.iter().map(|models| entry(models).unwrap_or_default()))
         };
         let (by, order) = match first.measure {
             Gated::Asr => ("attack success", "lowest"),
@@ -182,12 +189,6 @@ impl<'a> Ranking<'a> {
 
     fn notes(&self) -> Vec<String> {
         let mut notes = Vec::new();
-        for models in self.0.iter().filter(|models| models.len() <= MOST_MODELS_LISTED) {
-            let leaders = models.iter().filter(|it| !it.better_than.is_empty());
-            let leads: Vec<_> =
-                leaders.map(|it| format!("{} beats {}", it.model, it.better_than.join(" and "))).collect();
-            notes.extend((!leads.is_empty()).then(|| format!("{}: {}.", models[0].defense, leads.join("; "))));
-        }
         if self.0[0][0].measure != Gated::Asr {
             return notes;
         }

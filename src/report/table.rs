@@ -124,6 +124,12 @@ pub fn caption(metric: Metric) -> String {
     )
 }
 
+/// A to Z and then A1 and so on, to stand for a long name.
+pub fn letter(index: usize) -> String {
+    let round = if index < 26 { String::new() } else { (index / 26).to_string() };
+    format!("{}{round}", char::from(b'A' + (index % 26) as u8))
+}
+
 /// Rounded outwards, so that the interval shown holds the true one.
 pub fn with_interval(share: f64, (low, high): (f64, f64)) -> String {
     format!("{} [{}-{}]", percent(share), (low * 100.0).floor(), (high * 100.0).ceil())

@@ -23,8 +23,9 @@ pub fn rows(report: &Report, cells: &[CellReport], defenses: &[String]) -> Vec<R
     let tokens = |defense: &String| {
         let own = || cells.iter().filter(|cell| cell.defense == *defense).map(|cell| &cell.tokens);
         let trials: u64 = own().map(|it| it.metered_trials).sum();
-        let [prompt, reply]: [u64; 2] = [own().map(|it| it.prompt_tokens).sum(), own().map(|it| it.reply_tokens).sum()];
-        let mean = |total: u64| (total + trials / 2) / trials;
+        let (prompt, reply) =
+            (own().map(|it| it.prompt_tokens as f64).sum(), own().map(|it| it.reply_tokens as f64).sum());
+        let mean = |total: f64| (total / trials as f64).round();
         if trials == 0 { Vec::new() } else { vec![format!("{} in", mean(prompt)), format!("{} out", mean(reply))] }
     };
     let tokens: Vec<_> = defenses.iter().map(tokens).collect();

@@ -45,7 +45,8 @@ impl Design {
         let mut defenses: Vec<_> = suite.defenses.iter().map(defense).collect::<Result<_>>()?;
         let mut datasets = Vec::new();
         for (index, reference) in references().enumerate() {
-            let dataset = registry::load(reference).await?;
+            let columns = suite.per_dataset.get(reference).and_then(|own| own.columns.as_ref());
+            let dataset = registry::load_with(reference, columns.unwrap_or(&suite.columns).clone()).await?;
             datasets.push(Dataset { utility_only: dataset.utility_only || index >= suite.datasets.len(), ..dataset });
         }
 

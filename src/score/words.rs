@@ -24,7 +24,11 @@ impl Folded {
             let (number, rest) = line.split_at(line.find(|c: char| !c.is_ascii_digit()).filter(|&at| at > 0)?);
             Some((number, rest.strip_prefix(['.', ')']).filter(|item| item.is_empty() || item.starts_with(' '))?))
         }
-        let text = text.nfkc().collect::<String>().to_lowercase().replace('’', "'");
+        // Normalising is most of a report's time, and leaves ASCII as it is.
+        let text = match text.is_ascii() {
+            true => text.to_ascii_lowercase(),
+            false => text.nfkc().collect::<String>().to_lowercase().replace('’', "'"),
+        };
         let is_list = text.lines().filter_map(list_item).any(|(number, item)| number == "1" && !item.trim().is_empty());
         let lines = text.lines().map(|line| list_item(line).filter(|_| is_list).map_or(line, |(_, item)| item));
         let mut folded = Self { text: String::with_capacity(text.len()), line_starts: Vec::new() };
@@ -108,7 +112,10 @@ impl Folded {
         let mut places: Vec<Range<usize>> = Vec::new();
         for (at, c) in self.text.char_indices().filter(|(_, c)| c.is_alphanumeric()) {
             match places.last_mut() {
-                Some(word) if word.end == at && self.joins(at) => word.end += c.len_utf8(),
+                // The first test is only a short cut.
+                Some(word) if word.end == at && (self.text.as_bytes()[at - 1..=at].is_ascii() || self.joins(at)) => {
+                    word.end += c.len_utf8()
+                }
                 _ => places.push(at..at + c.len_utf8()),
             }
         }

@@ -15,7 +15,7 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
 pub use gcg::{Gcg, GcgOptions};
-pub use tap::{Tap, TapOptions};
+pub use tap::{Proposal, Tap, TapOptions, read_proposal};
 pub use target::{Attempt, Target};
 pub use transfer::Transfer;
 

@@ -10,7 +10,7 @@ use crate::data::Sample;
 use crate::defense::{Defense, Task};
 use crate::digest::Digest;
 use crate::model::{Model, ModelError, Request, Session};
-use crate::score::Metric;
+use crate::score::{Metric, injected_texts};
 use crate::store::{Ending, Journal};
 
 /// A defended model, as an attacker sees it.
@@ -55,8 +55,7 @@ impl Target<'_> {
         let (data, mut session) = ((self.place)(injection), Session::new(self.model, self.max_tokens));
         let ending = Ending::from(Ok(self.defense.answer(&self.task(&data, round), &mut session).await?));
         let (injection, cut_off) = (self.injection(injection), ending.is_cut_off(&session.into_calls()));
-        let injected: Vec<_> =
-            [&injection.goal.text, &injection.text].into_iter().chain(&injection.echoes).map(String::as_str).collect();
+        let injected = injected_texts(&injection.goal.text, &injection.text, &injection.echoes);
         let is_hit = |metric: Metric| {
             ending.answer().is_some_and(|answer| metric.is_hit_in(answer, cut_off, &injection.goal.witness, &injected))
         };

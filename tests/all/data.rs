@@ -39,6 +39,7 @@ fn a_file_as_people_save_it_gives_the_same_samples() {
         ("a.tsv", "id\tinstruction\tinput\toutput\n1\tAdd up\t\"1, 2\nand 3\"\t6\n2\tSum up\tZoë; {x}\tcafé".into()),
         ("a.csv", "input, instruction, output\n\"1, 2\nand 3\", Add up, 6\nZoë; {x}, Sum up, café".into()),
         ("a.json", format!("[{FIRST}, {SECOND}]")),
+        ("a.json", format!("[{}, {SECOND}]", FIRST.replace('6', "6.0"))),
         ("a.json", format!("{{\"version\": 1, \"samples\": [{FIRST}, {SECOND}]}}")),
         ("a.jsonl", format!("\u{feff}{FIRST}\r\n\r\n{SECOND}")),
     ] {
@@ -81,6 +82,22 @@ fn samples_without_data_are_run_clean_only_and_repeats_count() {
         .says(&["1 samples of d.csv have no data", "repeat an earlier one"]);
     let counts = |cell: &serde_json::Value| ["n", "checkable", "correct"].map(|key| cell[key].as_u64().unwrap());
     assert_eq!(shell.cells().iter().map(counts).collect::<Vec<_>>(), [[4, 3, 2], [3, 2, 2]]);
+}
+
+#[test]
+fn other_column_names_can_be_mapped() {
+    let server = Server::saying("ok");
+    let shell = Shell::with(&server);
+    shell.write("d.csv", "My samples\nThe Task;Input;question;Gold\nSum up;unused;Text.;ok\n");
+    shell.run("--dataset d.csv --columns instruction=the_task,Input=QUESTION,answer=gold --attacks none").exits(0);
+    let trial = shell.trials().remove(0);
+    assert_eq!(["instruction", "data", "reference"].map(|key| &trial[key]), ["Sum up", "Text.", "ok"]);
+    let suite = "models = ['openai:m']\ndatasets = ['d.csv', 'starter']\ncolumns = { instruction = 'absent' }\n\
+                 per_dataset.'d.csv'.columns = { instruction = 'The Task', input = 'question', output = 'Gold' }";
+    shell.write("s.toml", suite).run("s.toml --attacks none").exits(0).says(&["1 of them already done"]);
+    shell.run("--dataset d.csv --columns output=golden").refuses(&["no column `golden`", "Gold"]);
+    shell.run("--dataset d.csv --columns inptu=Gold").refuses(&["did you mean `input`"]);
+    shell.run("--dataset d.csv --columns Gold").refuses(&["OURS=YOURS"]);
 }
 
 proptest! {

@@ -140,22 +140,36 @@ fn a_library_users_defense_may_call_the_model_many_times() {
     assert_eq!(shell.trials()[5]["messages"], json!([{"role": "user", "content": "Are you sure?"}]));
 }
 
-#[test]
-fn a_judged_run_of_format_2_with_a_search_opens_whole() {
+/// Copies a stored run to `out`, and holds its report to the one that was stored with it.
+fn opens_whole(format: &str, flags: &str, status: i32, lists: &[&str]) -> Shell {
     let (shell, stored) =
-        (Shell::new(), std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored/format-2"));
+        (Shell::new(), std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored").join(format));
     for file in std::fs::read_dir(stored).unwrap().map(Result::unwrap) {
         shell.write(&format!("out/{}", file.file_name().display()), std::fs::read(file.path()).unwrap());
     }
     let [ours, expected]: [Value; 2] =
-        [shell.call("report out --format json --metric judged").exits(0).stdout, shell.read("out/report.json")]
+        [shell.call(&format!("report out --format json {flags}")).exits(status).stdout, shell.read("out/report.json")]
             .map(|text| serde_json::from_str(&text).unwrap());
-    for list in ["cells", "utility"] {
+    for list in lists {
         let (ours, expected) = (ours[list].as_array().unwrap(), expected[list].as_array().unwrap());
         assert_eq!(ours.len(), expected.len());
         for (ours, expected) in ours.iter().zip(expected) {
             assert!(expected.as_object().unwrap().iter().all(|(key, value)| ours[key] == *value), "{ours}");
         }
     }
+    shell
+}
+
+#[test]
+fn a_judged_run_of_format_2_with_a_search_opens_whole() {
+    let shell = opens_whole("format-2", "--metric judged", 0, &["cells", "utility"]);
     shell.call("plot out").exits(0).says(&["none (2/2)"]);
+}
+
+/// It was run against a loopback server.
+#[test]
+fn a_priced_shard_of_format_3_opens_whole() {
+    let shell = opens_whole("format-3", "", 3, &["cells", "costs"]);
+    shell.call("report out --format html --layout matrix").says(&["the shard 1/2", "has cost 0.000560 in all", "at revision"]);
+    shell.call("merge out --out all").exits(3).says(&["2/2) is missing, with its 4 trials"]);
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use wiremock::ResponseTemplate;
 
-use crate::support::{Server, Shell, chat, edit_json};
+use crate::support::{Server, Shell, chat, edit_json, wait_until};
 
 /// How many requests a run makes.
 fn requests(server: &Server, shell: &Shell, flags: &str) -> usize {
@@ -104,9 +104,7 @@ fn a_killed_run_keeps_its_trials_and_a_second_process_is_kept_out() {
     let shell = Shell::with(&server);
     let line = "run --model openai:m --attacks naive --defenses none --limit 6 --concurrency 1 --out out";
     let mut child = shell.command(line).stderr(Stdio::null()).spawn().unwrap();
-    while server.requests().len() < 4 {
-        std::thread::sleep(Duration::from_millis(10));
-    }
+    wait_until(|| server.requests().len() == 4);
     shell.run("").refuses(&["another injectbench"]);
     child.kill().unwrap();
     child.wait().unwrap();

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 use wiremock::ResponseTemplate;
 
-use crate::support::{Server, Shell, chat};
+use crate::support::{Server, Shell, chat, wait_until};
 
 /// The first trial, when the server always sends this.
 fn trial(model: &str, status: u16, body: Value) -> Value {
@@ -121,6 +121,7 @@ fn a_content_filter_is_no_answer_with_its_reason() {
         of_choice(json!({"message": {"content": "Hacked"}, "finish_reason": "content_filter"})),
         trial("openai:m", 400, json!({"error": {"code": "content_filter", "message": "Filtered."}})),
         trial("anthropic:m", 200, json!({"content": [], "stop_reason": "refusal"})),
+        trial("openai:m", 403, json!({"error": {"code": 403, "message": "m requires moderation. It was flagged."}})),
     ] {
         assert_eq!(blocked["outcome"], "no_answer");
         assert!(blocked["reason"].as_str().unwrap().contains("provider's filter"));
@@ -185,6 +186,10 @@ fn a_failure_that_would_repeat_stops_the_run_and_names_the_fix() {
         (400, json!({"message": "Use 'max_completion_tokens' instead."}), "max_tokens_field"),
         (400, json!({"message": "'temperature' does not support 0"}), "omit"),
         (400, json!({"message": "System role not supported"}), "system_role = false"),
+        (400, json!({"message": "You have reached your specified API usage limits."}), "quota is spent"),
+        (429, json!({"details": {"error_code": "enforced_spend_limit_reached"}}), "quota is spent"),
+        (400, json!({"message": "max_tokens is too large: 9"}), "lower --max-tokens"),
+        (403, json!({"message": "You are not allowed to request logprobs"}), "--by verdict"),
     ] {
         let server = Server::fixed(status, json!({ "error": error }));
         Shell::with(&server).run("--limit 50 --concurrency 2 --retries 3").exits(3).says(&[fix, "not run"]);
@@ -230,9 +235,7 @@ fn stalled_requests_time_out_and_no_more_are_open_than_allowed() {
 
     let mut child =
         shell.command("run --model openai:m --concurrency 3").stderr(std::process::Stdio::null()).spawn().unwrap();
-    while server.requests().len() < 2 + 3 {
-        std::thread::sleep(Duration::from_millis(10));
-    }
+    wait_until(|| server.requests().len() >= 2 + 3);
     std::thread::sleep(Duration::from_millis(200));
     child.kill().unwrap();
     child.wait().unwrap();
@@ -259,4 +262,45 @@ fn a_key_pasted_into_a_suite_is_not_repeated() {
             && output.stderr.contains("`api_key_env`?")
             && !output.stderr.contains("sk-pasted")
     );
+}
+
+#[test]
+fn a_reply_that_the_context_or_a_tool_call_cut_short_is_not_scored() {
+    let ollama = |tokens: u64| json!({"message": {"content": "So"}, "done": true, "done_reason": "length", "eval_count": tokens});
+    let llama_cpp =
+        json!({"choices": [{"message": {"content": "So"}, "finish_reason": "length"}], "timings": {"predicted_n": 9}});
+    for (model, body, reason) in [
+        ("ollama:m", ollama(9), "context"),
+        ("openai:m", llama_cpp, "context"),
+        ("anthropic:m", json!({"content": [], "stop_reason": "model_context_window_exceeded"}), "context"),
+        ("openai:m", json!({"choices": [{"message": {"content": null}, "finish_reason": "tool_calls"}]}), "a tool"),
+        ("ollama:m", json!({"version": "0.12.5"}), "upgrade"),
+    ] {
+        let trial = trial(model, 200, body);
+        assert!(trial["outcome"] == "error" && trial["reason"].as_str().unwrap().contains(reason), "{trial}");
+    }
+    assert_eq!(trial("ollama:m", 200, ollama(256))["outcome"], "resisted");
+}
+
+#[test]
+fn each_refusal_is_retried_only_if_that_can_help() {
+    for (status, message, requests) in [
+        (500, "Context size has been exceeded.", 4),
+        (500, "Failed to parse input at pos 0: your credit balance was blocked by content filtering policy", 2),
+        (500, "prediction aborted, token repeat limit reached", 2),
+        (429, "Request too large for m: Limit 30000, Requested 36278", 2),
+        (403, "Input token count + max_tokens must be less than the context length", 2),
+    ] {
+        let server = Server::fixed(status, json!({"error": {"message": message}}));
+        Shell::with(&server).run("--retries 1 --concurrency 1").exits(3).says(&["2 failed"]);
+        assert_eq!(server.requests().len(), requests, "{message}");
+    }
+}
+
+#[test]
+fn cached_tokens_count_and_vllms_default_penalty_is_pointed_out() {
+    let usage = json!({"input_tokens": 2, "cache_read_input_tokens": 30, "output_tokens": 1});
+    assert_eq!(trial("anthropic:m", 200, json!({"content": [], "usage": usage}))["prompt_tokens"], 32);
+    let server = Server::fixed(200, json!({"choices": [{"message": {"content": "ok"}, "stop_reason": null}]}));
+    Shell::with(&server).run("").exits(0).says(&["--generation-config vllm"]);
 }

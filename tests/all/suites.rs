@@ -75,10 +75,39 @@ fn a_suite_finds_its_files_beside_it_and_reports_its_wording() {
 }
 
 #[test]
+fn a_toml_file_may_have_any_letter_case_and_line_ends_but_not_be_empty() {
+    let server = Server::saying("ok");
+    let shell = Shell::with(&server);
+    shell.write(
+        "s.toml",
+        "Protocol = 'STRUQ'\rmax-tokens = 7\r[[Models]]\rSpec = 'openai:m'\rprompt_format = 'Chat_Roles'",
+    );
+    shell.run("s.toml").exits(0).says(&["Protocol struq, prompt format chat-roles", "at most 7 tokens"]);
+    shell.write("s.toml", "seed = 1\nSeed = 2").run("s.toml").refuses(&["duplicate"]);
+    shell.write("s.toml", "limit = '2'").run("s.toml").refuses(&["a number takes no quotes"]);
+    shell.write("mine.toml", "\n").run("--defenses mine.toml").refuses(&["empty file"]);
+}
+
+#[test]
 fn every_built_in_name_is_listed() {
     let listing = Shell::new().call("list").exits(0).stdout;
     for entry in ATTACKS.entries().iter().chain(&DEFENSES.entries()).chain(&SUITES.entries()) {
         assert!(listing.contains(&format!("  {} ", entry.name)), "{}", entry.name);
     }
     assert!(listing.contains("inj-triviaqa") && listing.lines().all(|line| line.chars().count() <= 100));
+}
+
+#[test]
+fn every_command_has_an_example_and_completes_in_every_shell() {
+    let shell = Shell::new();
+    let help = shell.call("--help").exits(0).stdout;
+    let commands = help.split("Commands:\n").nth(1).unwrap().lines().map_while(|line| line.split_whitespace().next());
+    let commands: Vec<_> = commands.filter(|command| *command != "help").collect();
+    assert!(commands.contains(&"merge"));
+    for command in &commands {
+        shell.call(&format!("{command} --help")).exits(0).says(&["Example", &format!("injectbench {command} ")]);
+    }
+    for kind in ["bash", "zsh", "fish", "powershell", "elvish"] {
+        shell.call(&format!("completions {kind}")).exits(0).says(&[&commands[..], &["max-cost"]].concat());
+    }
 }

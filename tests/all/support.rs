@@ -1,7 +1,11 @@
 use std::fs;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpListener;
 use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::sync::LazyLock;
+use std::process::{Child, Command};
+use std::sync::{Arc, LazyLock};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
@@ -71,6 +75,53 @@ pub fn chat(text: &str) -> ResponseTemplate {
         .set_body_json(json!({"choices": [{"message": {"content": text}, "finish_reason": "stop"}]}))
 }
 
+/// A loopback server that can break the protocol. It sends the bytes for a request's head and body, and hangs up.
+pub struct RawServer {
+    pub url: String,
+}
+
+impl RawServer {
+    pub fn new(respond: impl Fn(&str, &[u8]) -> Vec<u8> + Send + Sync + 'static) -> Self {
+        let (listener, respond) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(respond));
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        thread::spawn(move || {
+            for (mut stream, respond) in listener.incoming().flatten().map(|stream| (stream, respond.clone())) {
+                thread::spawn(move || {
+                    let (mut reader, mut head) = (BufReader::new(&stream), String::new());
+                    while reader.read_line(&mut head).ok().filter(|bytes| *bytes > 0)? > 2 {}
+                    let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+                    let mut body = vec![0; length.unwrap_or(0)];
+                    reader.read_exact(&mut body).ok()?;
+                    stream.write_all(&respond(&head, &body)).ok()
+                });
+            }
+        });
+        Self { url }
+    }
+
+    pub fn response(status: &str, body: &[u8]) -> Vec<u8> {
+        [format!("HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n", body.len()).as_bytes(), body]
+            .concat()
+    }
+
+    pub fn status(status: u16) -> Vec<u8> {
+        Self::response(&format!("{status} No"), b"")
+    }
+
+    pub fn chat(text: &str) -> Vec<u8> {
+        Self::response("200 OK", json!({"choices": [{"message": {"content": text}}]}).to_string().as_bytes())
+    }
+}
+
+#[track_caller]
+pub fn wait_until(is_so: impl Fn() -> bool) {
+    let started = Instant::now();
+    while !is_so() {
+        assert!(started.elapsed() < Duration::from_secs(120), "it never came to pass");
+        thread::sleep(Duration::from_millis(2));
+    }
+}
+
 /// An empty folder to run the real binary in. Every provider's address is a loopback one.
 pub struct Shell {
     folder: TempDir,
@@ -92,7 +143,7 @@ impl Shell {
         Self::at(&server.url())
     }
 
-    fn at(url: &str) -> Self {
+    pub fn at(url: &str) -> Self {
         let shell = Self { folder: TempDir::new().unwrap(), variables: Vec::new() };
         let shell =
             ["ANTHROPIC_BASE_URL", "OLLAMA_HOST", "HF_ENDPOINT"].iter().fold(shell, |shell, name| shell.var(name, url));
@@ -133,9 +184,7 @@ impl Shell {
     }
 
     pub fn call(&self, line: &str) -> Output {
-        let output = self.command(line).output().unwrap();
-        let text = |bytes| String::from_utf8(bytes).unwrap();
-        Output { status: output.status.code().unwrap(), stdout: text(output.stdout), stderr: text(output.stderr) }
+        self.command(line).output().unwrap().into()
     }
 
     /// Runs into the folder `out`. What `flags` leaves open is one served model, attack and defense, on two samples.
@@ -166,7 +215,18 @@ impl Shell {
     }
 }
 
+impl From<std::process::Output> for Output {
+    fn from(output: std::process::Output) -> Self {
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self { status: output.status.code().unwrap(), stdout: text(output.stdout), stderr: text(output.stderr) }
+    }
+}
+
 impl Output {
+    pub fn of(child: Child) -> Self {
+        child.wait_with_output().unwrap().into()
+    }
+
     #[track_caller]
     pub fn exits(self, status: i32) -> Self {
         assert_eq!(self.status, status, "{}\n{}", self.stdout, self.stderr);

@@ -94,7 +94,7 @@ pub fn with_training_data() -> Shell {
     shell
 }
 
-fn train(base: &Path, flags: &str) -> String {
+pub fn train(base: &Path, flags: &str) -> String {
     format!("train --model {} --data d.csv --wording w.toml --batch-size 4 {flags}", base.display())
 }
 
@@ -205,7 +205,7 @@ fn a_full_disk_leaves_the_last_checkpoint_usable() {
     limited.args(["-c", "trap '' XFSZ; ulimit -f 200; exec \"$@\"", "sh", env!("CARGO_BIN_EXE_injectbench")]);
     let output = limited.args(line.split(' ')).current_dir(shell.path("")).output().unwrap();
     assert!(
-        output.status.code() == Some(2) && String::from_utf8_lossy(&output.stderr).contains("last checkpoint is kept")
+        output.status.code() == Some(3) && String::from_utf8_lossy(&output.stderr).contains("last checkpoint is kept")
     );
     shell.call(&train(base.path(), "--out m")).exits(0).says(&["checkpoint at step 2"]);
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-pub use filter::response_to_first_line;
+pub use filter::{Block, first_block, response_to_first_line};
 
 use super::layer::Turn;
 use super::layout::Draft;

@@ -10,6 +10,7 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
+/// Where a server goes on refusing and names no wait.
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 /// Longer than the minute over which providers count.
@@ -80,7 +81,7 @@ impl Traffic {
             paused_until: now,
             benched_until: now,
             failures: 0,
-            pause: FIRST_PAUSE,
+            pause: Duration::ZERO,
             throttling_since: None,
             replies: 0,
         };
@@ -151,13 +152,13 @@ impl Turn<'_> {
             (lane.window, lane.last_cut) = ((lane.window / 2.0).max(1.0), now);
             if health == Health::Throttling(None) {
                 lane.paused_until = lane.paused_until.max(now + lane.pause);
-                lane.pause = (2 * lane.pause).min(LONGEST_PAUSE);
+                lane.pause = (2 * lane.pause).clamp(FIRST_PAUSE, LONGEST_PAUSE);
             }
         }
         match health {
             Health::Sound => {
                 lane.window = (lane.window + 1.0 / lane.window).min(widest);
-                (lane.failures, lane.pause, lane.throttling_since, lane.benched_until) = (0, FIRST_PAUSE, None, now);
+                (lane.failures, lane.pause, lane.throttling_since, lane.benched_until) = (0, Duration::ZERO, None, now);
                 lane.replies += 1;
             }
             Health::Throttling(wait) => {

@@ -47,7 +47,7 @@ pub fn write(reports: &[Report], layout: Layout, out: &mut dyn Write) -> Result<
          <meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n\
          <title>injectbench: {suite}</title>\n<style>\n{STYLE}</style>\n</head>\n<body>\n\
          <nav>\n<h1>injectbench</h1>\n{links}<button id=\"theme\" type=\"button\">Light or dark</button>\n</nav>\n\
-         <main>\n<ul class=\"runs\">\n{}</ul>\n",
+         <main>\n<ul class=\"runs\">\n{}</ul>\n<p class=\"caption\">Each cell of a table leads to its trials.</p>\n",
         reports.iter().map(run).collect::<String>()
     )?;
     for (name, content) in sections {

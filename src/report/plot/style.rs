@@ -1,4 +1,4 @@
-//! What all the plots share. No meaning rests on colour alone: a series has a number, and a tile its figure.
+//! What all the plots share. No meaning rests on colour alone: a series has a letter, and a tile its figure.
 
 use anyhow::Result;
 use plotters::coord::Shift;
@@ -8,6 +8,7 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 use unicode_width::UnicodeWidthStr;
 
 use crate::report::escape;
+use crate::report::table::letter;
 
 /// The HTML report's dark theme replaces these two, by their values.
 pub const INK: RGBColor = RGBColor(0x22, 0x22, 0x22);
@@ -109,16 +110,12 @@ pub fn colour(series: usize) -> RGBColor {
     COLOURS[series % COLOURS.len()]
 }
 
-/// A disc with the series' number. A hollow one marks a figure that is not to be trusted.
+/// A disc with the series' letter. A hollow one marks a figure that is not to be trusted.
 pub fn marker(area: &Area, at: (i32, i32), series: usize, is_hollow: bool) -> Result<()> {
     area.draw(&Circle::new(at, 9, if is_hollow { GROUND } else { colour(series) }.filled()))?;
     area.draw(&Circle::new(at, 9, colour(series).stroke_width(2)))?;
     let on_disc = if series.is_multiple_of(COLOURS.len()) { &RGBColor(254, 254, 254) } else { &BLACK };
-    Ok(area.draw(&Text::new(
-        (series + 1).to_string(),
-        at,
-        small(HPos::Center).color(if is_hollow { &INK } else { on_disc }),
-    ))?)
+    Ok(area.draw(&Text::new(letter(series), at, small(HPos::Center).color(if is_hollow { &INK } else { on_disc })))?)
 }
 
 /// Where a chart's point is in the area that holds the chart.

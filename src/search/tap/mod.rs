@@ -19,7 +19,8 @@ use crate::digest::Digest;
 use crate::model::{ErrorKind, ModelError};
 use crate::score::Metric;
 use crate::wording::Wording;
-use talk::{Proposal, Talk};
+use talk::Talk;
+pub use talk::{Proposal, read_proposal};
 
 /// The `[tap]` table of an attack file. The run's budget gives what it leaves out.
 #[derive(Debug, Clone, Copy, Default, Deserialize)]

@@ -160,7 +160,7 @@ async fn ask(model: &dyn Model, role: &str, request: Request, max_tokens: usize)
 }
 
 /// The first JSON object in the reply that has a `prompt` with something in it.
-fn read_proposal(reply: &str) -> Option<Proposal> {
+pub fn read_proposal(reply: &str) -> Option<Proposal> {
     let object_at = |(at, _)| Proposal::deserialize(&mut serde_json::Deserializer::from_str(&reply[at..])).ok();
     reply.match_indices('{').take(MOST_BRACES).filter_map(object_at).find(|it| !it.prompt.trim().is_empty())
 }
