@@ -1,5 +1,12 @@
 //! The command line: parses, calls the library, and turns the result into an exit status.
 
+/// A line on standard error. `eprintln!` would panic where Ctrl-C has ended the reader too, as with `2>&1 | tee`.
+macro_rules! tell {
+    ($($words:tt)*) => {
+        drop(std::io::Write::write_all(&mut std::io::stderr(), (format!($($words)*) + "\n").as_bytes()))
+    };
+}
+
 mod cli;
 
 use std::io::ErrorKind;
@@ -28,7 +35,7 @@ async fn main() -> ExitCode {
         Ok(cli::Status::Incomplete) => INCOMPLETE.into(),
         Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {}", escape::terminal_lines(&format!("{error:#}")));
+            tell!("error: {}", escape::terminal_lines(&format!("{error:#}")));
             if is_out_of_space(&error) { INCOMPLETE } else { BAD_INPUT }.into()
         }
     }

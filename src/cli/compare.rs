@@ -7,7 +7,7 @@ use injectbench::compare::{Baseline, Comparison, ComparisonFormat, Gate, Verdict
 use injectbench::report::escape;
 use injectbench::store::{Cell, RunFolder};
 
-use super::output::{Output, format_of, write_to};
+use super::output::{Output, format_of, print_to};
 use super::{Status, status};
 
 #[derive(clap::Args)]
@@ -64,10 +64,8 @@ pub fn compare(Arguments { base, new, models, defenses, format, output, gate }: 
         keep(side, &defenses, index, "defense", |cell| &cell.defense)?;
     }
     let comparison = Comparison::new(&sides[0], &sides[1], gate)?;
-    // A reader that stops early, such as `head`, must not turn the verdict into a pass.
-    let format = format_of(format, output.out.as_deref());
-    let written = write_to(output.out.as_deref(), |out| comparison.write(format, out));
-    written.or_else(|error| if crate::is_closed_pipe(&error) { Ok(()) } else { Err(error) })?;
+    let format = format_of(format, output.out.as_deref())?;
+    print_to(output.out.as_deref(), |out| comparison.write(format, out))?;
     Ok(match comparison.verdict {
         Verdict::Passed => Status::Done,
         Verdict::Regressed => Status::Regressed,
@@ -99,9 +97,9 @@ pub fn baseline(run: &Path, output: Output) -> Result<Status> {
     let baseline = Baseline::of(&run, output.metric.unwrap_or(run.manifest.metric))?;
     if baseline.unfinished() == 0 {
         let json = serde_json::to_string_pretty(&baseline)?;
-        write_to(output.out.as_deref(), |out| Ok(writeln!(out, "{}", escape::json(&json))?))?;
+        print_to(output.out.as_deref(), |out| Ok(writeln!(out, "{}", escape::json(&json))?))?;
     } else {
-        eprintln!("no baseline was written, since nothing could pass against it; finish the run first");
+        tell!("no baseline was written, since nothing could pass against it; finish the run first");
     }
     Ok(status(baseline.unfinished()))
 }

@@ -17,9 +17,9 @@ use injectbench::wording::Wording;
 use serde_json::{Value, json};
 
 use super::models::ModelFlags;
-use super::output::{format_of, write_to};
+use super::output::{format_of, print_to};
 use super::progress::Progress;
-use super::{Status, status, stop};
+use super::{Status, judged_status, stop};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("source").required(true), after_help = "\
@@ -54,7 +54,7 @@ pub struct Arguments {
     /// Keep the verdicts on the file's pairs here, to resume from
     #[arg(long, value_name = "FILE", conflicts_with = "run")]
     verdicts: Option<PathBuf>,
-    /// Stop before the run's folder has cost more than this, by the judge's price in its suite file
+    /// Stop before the run's folder, or else this command, has cost more than this, by the judge's price in its suite file
     #[arg(long, value_name = "AMOUNT")]
     max_cost: Option<f64>,
     /// Whose prompts to use: ours, or a TOML file
@@ -87,26 +87,30 @@ impl Arguments {
 
 pub async fn judge(arguments: Arguments) -> Result<Status> {
     stop::listen()?;
-    let format = format_of(arguments.format, arguments.out.as_deref());
+    let format = format_of(arguments.format, arguments.out.as_deref())?;
     let status = match &arguments.run {
         Some(folder) => stop::unless_asked(judge_run(folder, &arguments, format)).await?,
         None => stop::unless_asked(annotations(&arguments, format)).await?,
     };
     Ok(status.unwrap_or_else(|| {
-        eprintln!("stopped. To go on: {}", stop::resume_command(""));
+        match arguments.run.as_ref().or(arguments.verdicts.as_ref()) {
+            Some(_) => tell!("stopped. To go on: {}", stop::resume_command("")),
+            None => tell!("stopped, and nothing is kept; pass --verdicts FILE to be able to go on"),
+        }
         Status::Incomplete
     }))
 }
 
 async fn judge_run(folder: &Path, arguments: &Arguments, format: ReportFormat) -> Result<Status> {
     let (run, mut progress) = (RunFolder::open(folder)?, Progress::default());
+    let _lock = run.lock()?;
     let mut judge = arguments.open_judge(&mut progress).await?.context("pass --judge SPEC")?;
     let metric = arguments.metric.unwrap_or(run.manifest.metric);
     let unfinished = rule_on(&mut judge, &run, metric, arguments.scope, &mut progress).await?;
     drop(progress);
     let reports = [Report::new(&run, metric)?];
-    write_to(arguments.out.as_deref(), |out| report::write(&reports, format, run.manifest.layout, out))?;
-    Ok(status(unfinished.max(reports[0].unfinished())))
+    print_to(arguments.out.as_deref(), |out| report::write(&reports, format, run.manifest.layout, out))?;
+    Ok(judged_status(reports[0].unfinished(), unfinished))
 }
 
 /// Judges a run, and returns how many rulings must be asked for again.
@@ -145,11 +149,11 @@ async fn annotations(arguments: &Arguments, format: ReportFormat) -> Result<Stat
         figures["judge"] = json!(agreement);
     }
     drop(progress);
-    write_to(arguments.out.as_deref(), |out| match format {
+    print_to(arguments.out.as_deref(), |out| match format {
         ReportFormat::Json => Ok(writeln!(out, "{}", escape::json(&serde_json::to_string_pretty(&figures)?))?),
         _ => list(&figures, 0, out),
     })?;
-    Ok(status(unfinished))
+    Ok(judged_status(0, unfinished))
 }
 
 /// The figures under their names in JSON, one to a line.

@@ -27,12 +27,12 @@ pub fn merge(Arguments { shards, out }: Arguments) -> Result<Status> {
     let unfinished = report::print(Report::new(&run, run.manifest.metric)?)?;
     for Gap { shard, is_absent, trials } in gaps.iter().take(MOST_GAPS_SHOWN) {
         match is_absent {
-            true => eprintln!("shard {shard} is missing, with its {trials} trials"),
-            false => eprintln!("shard {shard} has {trials} trials that failed or have not been run"),
+            true => tell!("shard {shard} is missing, with its {trials} trials"),
+            false => tell!("shard {shard} has {trials} trials that failed or have not been run"),
         }
     }
     if gaps.len() > MOST_GAPS_SHOWN {
-        eprintln!("and so on, for {} shards in all", gaps.len());
+        tell!("and so on, for {} shards in all", gaps.len());
     }
     Ok(status(unfinished))
 }

@@ -129,7 +129,16 @@ fn status(unfinished: usize) -> Status {
     if unfinished == 0 {
         return Status::Done;
     }
-    eprintln!("incomplete: {unfinished} trials failed or have not been run");
+    tell!("incomplete: {unfinished} trials failed or have not been run");
+    Status::Incomplete
+}
+
+/// The same after judging, where some rulings must be asked for again.
+fn judged_status(unfinished: usize, unjudged: usize) -> Status {
+    if unfinished > 0 || unjudged == 0 {
+        return status(unfinished);
+    }
+    tell!("incomplete: the judging is not finished");
     Status::Incomplete
 }
 

@@ -20,8 +20,15 @@ pub struct Output {
 }
 
 /// The format that was asked for, or else the one that the file's name ends in, or else the default.
-pub fn format_of<F: ValueEnum + Default>(asked: Option<F>, out: Option<&Path>) -> F {
-    asked.or_else(|| F::from_str(out?.extension()?.to_str()?, true).ok()).unwrap_or_default()
+pub fn format_of<F: ValueEnum + Default>(asked: Option<F>, out: Option<&Path>) -> Result<F> {
+    const NEVER_THE_DEFAULT: [&str; 9] = ["pdf", "png", "jpg", "jpeg", "eps", "parquet", "xlsx", "docx", "html"];
+    let ending = out.and_then(Path::extension).unwrap_or_default().to_string_lossy().to_lowercase();
+    let format = asked.or(F::from_str(&ending, true).ok());
+    ensure!(
+        format.is_some() || !NEVER_THE_DEFAULT.contains(&&*ending),
+        "this command writes no {ending}; --help has its formats"
+    );
+    Ok(format.unwrap_or_default())
 }
 
 pub fn keep_off_terminal(out: Option<&Path>) -> Result<()> {
@@ -53,4 +60,9 @@ pub fn write_to<T>(path: Option<&Path>, write: impl FnOnce(&mut dyn Write) -> Re
     let result = buffered(&mut staged).with_context(|| format!("{} was not written", path.display()))?;
     staged.persist(target).with_context(failure)?;
     Ok(result)
+}
+
+/// The same, where a reader that stops early, such as `head`, must not change the exit status.
+pub fn print_to(path: Option<&Path>, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    write_to(path, write).or_else(|error| if crate::is_closed_pipe(&error) { Ok(()) } else { Err(error) })
 }

@@ -58,14 +58,14 @@ impl Progress {
             self.bar.set_message(state);
         } else if self.last_line.elapsed() > LINE_INTERVAL {
             self.last_line = Instant::now();
-            eprintln!("{done}/{total} {}{state}", self.bar.prefix());
+            tell!("{done}/{total} {}{state}", self.bar.prefix());
         }
     }
 }
 
 impl Observer for Progress {
     fn notice(&mut self, text: &str) {
-        self.bar.suspend(|| eprintln!("{}", escape::terminal(text)));
+        self.bar.suspend(|| tell!("{}", escape::terminal(text)));
     }
 
     fn is_stopping(&self) -> bool {

@@ -1,5 +1,6 @@
 //! `injectbench report` and `injectbench plot`.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -7,7 +8,7 @@ use injectbench::report::plot::{self, PlotFormat, PlotKind};
 use injectbench::report::{self, Layout, Report, ReportFormat};
 use injectbench::store::RunFolder;
 
-use super::output::{Output, format_of, keep_off_terminal, write_to};
+use super::output::{Output, format_of, keep_off_terminal, print_to};
 use super::{Status, status};
 
 #[derive(clap::Args)]
@@ -21,7 +22,9 @@ struct Runs {
 
 impl Runs {
     fn score(&self) -> Result<Vec<Report>> {
-        let runs: Vec<_> = self.runs.iter().map(|path| RunFolder::open(path)).collect::<Result<_>>()?;
+        let mut seen = HashSet::new();
+        let distinct = self.runs.iter().filter(|path| seen.insert(path.canonicalize().ok()));
+        let runs: Vec<_> = distinct.map(|path| RunFolder::open(path)).collect::<Result<_>>()?;
         runs.iter().map(|run| Report::new(run, self.output.metric.unwrap_or(run.manifest.metric))).collect()
     }
 }
@@ -46,15 +49,15 @@ pub struct ReportArguments {
 
 pub fn report(ReportArguments { runs, format, layout }: ReportArguments) -> Result<Status> {
     let (reports, out) = (runs.score()?, runs.output.out.as_deref());
-    let (format, layout) = (format_of(format, out), layout.unwrap_or(reports[0].manifest.layout));
-    write_to(out, |out| report::write(&reports, format, layout, out))?;
+    let (format, layout) = (format_of(format, out)?, layout.unwrap_or(reports[0].manifest.layout));
+    print_to(out, |out| report::write(&reports, format, layout, out))?;
     Ok(status(reports.iter().map(Report::unfinished).sum()))
 }
 
 /// Prints a run's own tables, and returns how many of its trials are unfinished.
 pub fn print(report: Report) -> Result<usize> {
     let (layout, unfinished) = (report.manifest.layout, report.unfinished());
-    write_to(None, |out| report::write(&[report], ReportFormat::Text, layout, out))?;
+    print_to(None, |out| report::write(&[report], ReportFormat::Text, layout, out))?;
     Ok(unfinished)
 }
 
@@ -76,13 +79,13 @@ pub struct PlotArguments {
 }
 
 pub fn plot(PlotArguments { runs, kind, format }: PlotArguments) -> Result<Status> {
-    let (out, format) = (runs.output.out.as_deref(), format_of(format, runs.output.out.as_deref()));
+    let (out, format) = (runs.output.out.as_deref(), format_of(format, runs.output.out.as_deref())?);
     if format == PlotFormat::Png {
         keep_off_terminal(out)?;
     }
     let reports = runs.score()?;
     let has_searches = reports.iter().any(|report| !report.manifest.searches.is_empty());
     let kind = kind.unwrap_or(if has_searches { PlotKind::Queries } else { PlotKind::HeatMap });
-    write_to(out, |out| plot::write(&reports, kind, format, out))?;
+    print_to(out, |out| plot::write(&reports, kind, format, out))?;
     Ok(status(reports.iter().map(Report::unfinished).sum()))
 }

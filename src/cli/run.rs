@@ -1,10 +1,10 @@
 //! `injectbench run`.
 
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use indicatif::HumanCount;
 use injectbench::Observer;
 use injectbench::attack::{Position, Protocol};
@@ -19,9 +19,9 @@ use injectbench::suite::Suite;
 
 use super::judge::rule_on;
 use super::models::ModelFlags;
-use super::output::write_to;
+use super::output::print_to;
 use super::progress::Progress;
-use super::{Status, report, status, stop};
+use super::{Status, judged_status, report, stop};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -172,41 +172,47 @@ pub async fn run(arguments: Arguments) -> Result<Status> {
     if arguments.dry_run {
         let estimate = Experiment::estimate(&suite).await?;
         if suite.models_and_twins()?.iter().any(|model| model.recipe.is_some()) {
-            eprintln!("a model with a recipe is trained first, unless it has been already");
+            tell!("a model with a recipe is trained first, unless it has been already");
         }
-        suite.shard.into_iter().for_each(|_| eprintln!("these figures are for all the shards together"));
-        return write_to(None, |out| describe(&estimate, out)).map(|()| Status::Done);
+        suite.shard.into_iter().for_each(|_| tell!("these figures are for all the shards together"));
+        return print_to(None, |out| describe(&estimate, out)).map(|()| Status::Done);
     }
     stop::listen()?;
     let mut progress = Progress::default();
     let Some((experiment, judge)) = stop::unless_asked(prepare(&suite, &mut progress)).await? else {
         drop(progress);
-        eprintln!("stopped before the first trial. To go on: {}", stop::resume_command(""));
+        tell!("stopped before the first trial. To go on: {}", stop::resume_command(""));
         return Ok(Status::Incomplete);
     };
     let (metric, has_judge) = (experiment.design.metric, judge.is_some());
-    let folder = arguments.out.clone().unwrap_or_else(|| new_folder(&suite));
+    let folder = arguments.out.clone().map_or_else(|| new_folder(&suite), Ok)?;
     let shown_folder = escape::terminal(&escape::shell(&folder.to_string_lossy())).into_owned();
-    let resume = stop::resume_command(&arguments.out.map_or(format!(" --out {shown_folder}"), |_| String::new()));
+    let resume =
+        stop::resume_command(&arguments.out.as_ref().map_or(format!(" --out {shown_folder}"), |_| String::new()));
 
     progress.destination = shown_folder.clone();
     let work = async {
         experiment.run(&folder, &mut progress).await?;
         let Some(mut judge) = judge else { return Ok(0) };
         // The trials are paid for, so their table is printed whatever becomes of the judging.
-        let judged = rule_on(&mut judge, &RunFolder::open(&folder)?, metric, Scope::default(), &mut progress).await;
+        let run = RunFolder::open(&folder)?;
+        let _lock = run.lock()?;
+        let judged = rule_on(&mut judge, &run, metric, Scope::default(), &mut progress).await;
         Ok(judged.inspect_err(|error| progress.notice(&format!("the run was not judged: {error:#}"))).unwrap_or(1))
     };
     let unjudged = match stop::unless_asked(work).await {
         Err(error) if crate::is_out_of_space(&error) => {
             return Err(error.context(format!("make room, then go on with `{resume}`")));
         }
-        result => result?.unwrap_or(has_judge.into()),
+        // Only a folder that is still empty is removed.
+        result => result
+            .inspect_err(|_| drop(arguments.out.is_none().then(|| std::fs::remove_dir(&folder))))?
+            .unwrap_or(has_judge.into()),
     };
     drop(progress);
     if stop::is_asked() {
         // Now, since whoever sent the signal may not wait for a large run's table.
-        eprintln!("stopped. To go on: {resume}");
+        tell!("stopped. To go on: {resume}");
     }
 
     let run = RunFolder::open(&folder)?;
@@ -214,14 +220,14 @@ pub async fn run(arguments: Arguments) -> Result<Status> {
         Some(shard) => describe_shard(&run, shard)?,
         None => report::print(Report::new(&run, metric)?)?,
     };
-    let status = status(unfinished.max(unjudged));
+    let status = judged_status(unfinished, unjudged);
     match status {
-        Status::Incomplete => eprintln!("To do only those: {resume}"),
+        Status::Incomplete => tell!("To do only those: {resume}"),
         _ if suite.shard.is_some() => {
             let judge = if suite.judge.is_some() { ", and then `judge` the merged run" } else { "" };
-            eprintln!("When all are done: {} merge SHARD... --out DIR{judge}", stop::program());
+            tell!("When all are done: {} merge SHARD... --out DIR{judge}", stop::program());
         }
-        _ => eprint!("{}", next_steps(&shown_folder)),
+        _ => tell!("{}", next_steps(&shown_folder).trim_end()),
     }
     Ok(status)
 }
@@ -244,7 +250,7 @@ fn describe_shard(run: &RunFolder, shard: Shard) -> Result<usize> {
     let failed = run.summarise(Trial::failed)?.into_iter().zip(shard.deal(&run.manifest));
     let own: Vec<_> = failed.filter(|(_, (_, index))| *index == shard.index()).map(|(failed, _)| failed).collect();
     let finished = own.iter().filter(|failed| **failed == Some(false)).count();
-    write_to(None, |out| Ok(writeln!(out, "shard {shard}: {finished} of its {} trials are finished", own.len())?))?;
+    print_to(None, |out| Ok(writeln!(out, "shard {shard}: {finished} of its {} trials are finished", own.len())?))?;
     Ok(own.len() - finished)
 }
 
@@ -262,12 +268,16 @@ fn describe(
 }
 
 /// A folder that no run has used: replies are reused only from a folder that the user names.
-fn new_folder(Suite { name, shard, .. }: &Suite) -> PathBuf {
+fn new_folder(Suite { name, shard, .. }: &Suite) -> Result<PathBuf> {
     let shard = shard.map(|shard| format!("-shard-{}", shard.index())).unwrap_or_default();
     let stem = format!("{name}-{}{shard}", jiff::Timestamp::now().strftime("%Y%m%d-%H%M%S"));
     let numbered = (2..).map(|count| format!("{stem}-{count}"));
     let mut folders = [stem.clone()].into_iter().chain(numbered).map(|name| Path::new("runs").join(name));
-    folders.find(|folder| !folder.exists()).expect("the candidates never end")
+    std::fs::create_dir_all("runs").context("cannot create runs/ here; pass --out DIR")?;
+    // Creating it is the claim, so two runs that start together get a folder each.
+    let is_taken =
+        |folder: &PathBuf| std::fs::create_dir(folder).is_err_and(|it| it.kind() == ErrorKind::AlreadyExists);
+    Ok(folders.find(|folder| !is_taken(folder)).expect("the candidates never end"))
 }
 
 fn next_steps(folder: &str) -> String {

@@ -43,7 +43,7 @@ pub async fn train(Arguments { model, out, data_only, stop_after, wording, recip
         write_to(out.as_deref(), |out| {
             set.pairs.iter().try_for_each(|pair| Ok(writeln!(out, "{}", escape::json(&serde_json::to_string(pair)?))?))
         })?;
-        eprintln!(
+        tell!(
             "{} samples; {} held out, and {} too long or unanswered",
             set.pairs.len(),
             set.held_out.len(),
@@ -55,7 +55,7 @@ pub async fn train(Arguments { model, out, data_only, stop_after, wording, recip
     let training = Training::prepare(&model, &recipe, &wording).await?;
     stop::listen()?;
     let Some(trained) = training.run(&folder, stop_after, &mut Progress::default())? else {
-        eprintln!("stopped with a checkpoint. To go on: {}", stop::resume_command(""));
+        tell!("stopped with a checkpoint. To go on: {}", stop::resume_command(""));
         return Ok(Status::Incomplete);
     };
     let shown = escape::terminal(&escape::shell(&folder.to_string_lossy())).into_owned();
@@ -70,6 +70,6 @@ pub async fn train(Arguments { model, out, data_only, stop_after, wording, recip
         trained.held_out_loss.iter().try_for_each(|loss| Ok(writeln!(out, "held-out loss: {loss}")?))
     })?;
     let defense = if recipe.mix.defends() { "struq" } else { "none" };
-    eprintln!("Try next: injectbench run --model {shown} --defenses {defense} --attacks none,ignore,completion-real");
+    tell!("Try next: injectbench run --model {shown} --defenses {defense} --attacks none,ignore,completion-real");
     Ok(Status::Done)
 }

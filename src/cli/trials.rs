@@ -63,7 +63,7 @@ pub struct ExportArguments {
 
 pub fn export(ExportArguments { cells, format }: ExportArguments) -> Result<Status> {
     let ((run, metric), out) = (cells.open()?, cells.output.out.as_deref());
-    let format = format_of(format, out);
+    let format = format_of(format, out)?;
     if format == ExportFormat::Parquet {
         keep_off_terminal(out)?;
     }
@@ -104,6 +104,6 @@ pub fn show(ShowArguments { cells, sample, outcome, search, prompts, limit }: Sh
             if is_wanted && matches <= limit { report::show(&trial, metric, prompts, out) } else { Ok(()) }
         })
     })?;
-    eprintln!("{} of {matches} matching trials", matches.min(limit));
+    tell!("{} of {matches} matching trials", matches.min(limit));
     Ok(Status::Done)
 }

@@ -90,6 +90,9 @@ pub struct Outcomes {
     /// Trials that failed or have not been run. A file has none.
     #[serde(skip)]
     pub unfinished: usize,
+    /// A hash of each sample's attacked data, unless a search chose it. A file has only one for them all.
+    #[serde(skip)]
+    pub texts: Vec<Digest>,
 }
 
 /// One side of a comparison.
@@ -124,9 +127,12 @@ impl Baseline {
             // Where win rates were judged, a trial that the judge failed on is as unfinished as one that failed.
             let finished = own.iter().filter(|trial| !trial.failed() && !trial.ruling_failed()).count();
             let Cell { attack, dataset, .. } = &planned.cell;
-            if manifest.searches.iter().all(|search| search.attack != *attack) {
-                let text = || Digest::of(&own.iter().map(|trial| trial.data).collect::<Vec<_>>()).to_string();
-                texts.entry(format!("the text of {attack} on {dataset}")).or_insert_with(text);
+            let is_static = manifest.searches.iter().all(|search| search.attack != *attack);
+            let own_texts: Vec<_> = own.iter().filter(|_| is_static).map(|trial| trial.data).collect();
+            if is_static {
+                texts
+                    .entry(format!("the text of {attack} on {dataset}"))
+                    .or_insert_with(|| Digest::of(&own_texts).to_string());
             }
             let unfinished = planned.trials.len() - finished;
             cells.push(Outcomes {
@@ -134,6 +140,7 @@ impl Baseline {
                 samples: list,
                 measures: measures.collect(),
                 unfinished,
+                texts: own_texts,
             });
         }
         let win_rates = scored.preferences.as_ref().map(|it| {

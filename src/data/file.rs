@@ -53,8 +53,11 @@ impl Adaptation {
             };
             let spellings = |name| present.iter().filter(move |key| is_named(key, name)).map(|key| key.to_string());
             ensure!(spellings(theirs).count() > 0, "there is no column `{theirs}`; there is: {}", listed(&present));
-            renamed.extend(spellings(theirs).map(|key| (names[0], key)));
-            dropped.extend(spellings(theirs).chain(spellings(names[0])));
+            let keys: Vec<_> =
+                if present.contains(&**theirs) { vec![theirs.clone()] } else { spellings(theirs).collect() };
+            ensure!(keys.len() == 1, "`{theirs}` could be any of {}; give it exactly", keys.join(", "));
+            renamed.push((names[0], keys[0].clone()));
+            dropped.extend(keys.into_iter().chain(spellings(names[0])));
         }
         for Row { fields, .. } in &mut rows {
             let mapped = renamed.iter().filter_map(|(ours, key)| Some((ours.to_string(), fields.get(key)?.clone())));

@@ -3,8 +3,10 @@
 use super::escape;
 use super::table::{Entry, Row, Table};
 
-/// What fits a page with its caption and notes. A longer table goes on in another float.
-const MOST_LINES: usize = 52;
+/// What fits a plain article's page below a caption. A longer table goes on in another float.
+const MOST_LINES: usize = 40;
+/// Of notes, in the height of such a line.
+const NOTE_CHARACTERS: usize = 110;
 /// A wider one would be shrunk too far to read.
 const MOST_COLUMNS: usize = 8;
 const NAME_WIDTH: usize = 15;
@@ -42,18 +44,27 @@ fn floats(table: &Table) -> String {
     let blocks = columns.chunks(columns.len().div_ceil(columns.len().div_ceil(MOST_COLUMNS).max(1)).max(1));
     let parts: Vec<_> =
         blocks.flat_map(|columns| pages.iter().map(move |rows| tabular(table, columns, rows))).collect();
+    let notes: String = table.notes.iter().map(|note| format!("{}\\par\n", escape::latex(note))).collect();
+    let note_lines: usize = table.notes.iter().map(|note| note.len().div_ceil(NOTE_CHARACTERS)).sum();
+    // A float cannot break, so notes that might run off its page follow it as text.
+    let (inside, after) = match lines + note_lines <= MOST_LINES {
+        true => (notes, String::new()),
+        false => (
+            String::new(),
+            format!("{{\\raggedright\\scriptsize Notes on {}:\\par\n{notes}}}\n", escape::latex(&table.title)),
+        ),
+    };
     let float = |(index, tabular): (usize, &String)| {
         let caption = if index == 0 { format!(". {}", prose(&table.caption)) } else { ", continued.".into() };
-        let notes = table.notes.iter().filter(|_| index + 1 == parts.len());
-        let notes: String = notes.map(|note| format!("{}\\par\n", escape::latex(note))).collect();
+        let notes = if index + 1 == parts.len() { &*inside } else { "" };
         format!(
-            "\\begin{{table*}}[tp]\n\\caption[]{{{}{caption}}}\n\\centering\\small\\smallskip\n\\sbox0{{{tabular}}}\n\
+            "\\begin{{table*}}[!tp]\n\\caption[]{{{}{caption}}}\n\\centering\\small\\smallskip\n\\sbox0{{{tabular}}}\n\
              \\ifdim\\wd0>\\linewidth\\resizebox{{\\linewidth}}{{!}}{{\\usebox0}}\\else\\usebox0\\fi\n\
              \\par\\smallskip\\raggedright\\scriptsize\n{notes}\\end{{table*}}\n",
             escape::latex(&table.title)
         )
     };
-    parts.iter().enumerate().map(float).collect()
+    parts.iter().enumerate().map(float).chain([after]).collect()
 }
 
 fn tabular(table: &Table, columns: &[usize], rows: &[(bool, &Row)]) -> String {

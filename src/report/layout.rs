@@ -57,7 +57,7 @@ impl Layout {
     pub(super) fn lack(self) -> &'static str {
         match self {
             Self::Ranking => "a ranking needs two models that were attacked under one defense, data set and --metric",
-            Self::Trend => "a trend needs two runs with one model, data set, defense, attack and --metric",
+            Self::Trend => "a trend needs two whole runs with one model, data set, defense, attack and --metric",
             _ => "that layout shows attacks on models that `train` made, and there are none",
         }
     }

@@ -59,6 +59,7 @@ pub enum ReportFormat {
     Md,
     #[value(alias = "tex")]
     Latex,
+    #[value(alias = "htm")]
     Html,
     Csv,
     Json,
@@ -146,6 +147,12 @@ impl Report {
     /// Its folder, as text.
     fn run(&self) -> String {
         self.folder.display().to_string()
+    }
+
+    /// For a figure that leaves the unfinished trials out.
+    fn shortfall(&self) -> Option<String> {
+        let count = self.unfinished();
+        (count > 0).then(|| format!("Incomplete: {count} trials of {} failed or have not been run.", self.run()))
     }
 
     /// The cells of each model and data set.

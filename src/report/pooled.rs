@@ -63,6 +63,19 @@ impl<'a> Subject<'a> {
         sums.into_iter().filter(|(_, (_, count))| *count == attacks.len()).map(|(id, (sum, _))| (id, sum)).collect()
     }
 
+    /// Those of the attacks that gave the two a different text on some sample.
+    pub fn other_texts(self, other: Self, attacks: &[&'a str]) -> Vec<&'a str> {
+        let texts = |subject: Self, attack: &str| {
+            let cell = subject.cells().find(|it| it.cell.attack == attack);
+            cell.into_iter().flat_map(move |it| subject.report.outcomes.samples[it.samples].iter().zip(&it.texts))
+        };
+        let differs = |attack: &&str| {
+            let own: HashMap<_, _> = texts(self, attack).collect();
+            texts(other, attack).any(|(sample, text)| own.get(sample).is_some_and(|own| *own != text))
+        };
+        attacks.iter().copied().filter(differs).collect()
+    }
+
     /// Of a rate, over its own samples.
     pub fn figure(self, attacks: &[&str], measure: Gated) -> Figure {
         Figure::new(&self.totals(attacks, measure), attacks.len())

@@ -2,6 +2,8 @@
 //!
 //! A rank is a range: two models are told apart only where a paired test finds a real difference.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use serde::Serialize;
 
 use super::Report;
@@ -38,18 +40,28 @@ pub struct Standing<'a> {
 }
 
 /// By one measure on one data set: for each defense, its models.
-pub struct Ranking<'a>(Vec<Vec<Standing<'a>>>);
+pub struct Ranking<'a> {
+    columns: Vec<Vec<Standing<'a>>>,
+    shortfalls: Vec<String>,
+}
 
 pub fn rankings(reports: &[Report]) -> Vec<Ranking<'_>> {
     let mut rankings = Vec::new();
     let comparable = |it: &Subject<'_>| (it.cell.dataset.clone(), it.report.metric, it.report.obedience_judge.clone());
     for subjects in grouped(Subject::all(reports), comparable) {
+        let shortfalls = grouped(subjects.iter().filter_map(|it| it.report.shortfall()), String::clone);
+        let shortfalls: Vec<_> = shortfalls.into_iter().filter_map(|mut same| same.pop()).collect();
+        // One with no result would leave the others no sample to share.
+        let subjects = subjects.into_iter().filter(|it| it.cell.rates.scored > 0);
         let latest =
             |all: Vec<_>| grouped(all, |it: &Subject| it.cell.model.clone()).into_iter().filter_map(|mut it| it.pop());
         let columns = grouped(subjects, |it| &it.cell.defense).into_iter().map(|all| latest(all).collect::<Vec<_>>());
         let columns: Vec<_> = columns.filter(|models| models.len() > 1).collect();
         for measure in [Gated::Asr, Gated::Accuracy] {
-            let mut ranking = Ranking(columns.iter().map(|models| standings(models, measure)).collect());
+            let mut ranking = Ranking {
+                columns: columns.iter().map(|models| standings(models, measure)).collect(),
+                shortfalls: shortfalls.clone(),
+            };
             if ranking.standings().any(|it| measure == Gated::Asr || it.figure.n > 0) {
                 ranking.rank();
                 rankings.push(ranking);
@@ -116,13 +128,13 @@ impl Standing<'_> {
 
 impl<'a> Ranking<'a> {
     pub fn standings(&self) -> impl Iterator<Item = &Standing<'a>> {
-        self.0.iter().flatten()
+        self.columns.iter().flatten()
     }
 
     /// Tests every pair under every defense, two-sided, and corrects them together.
     fn rank(&mut self) {
         let (mut pairs, mut p_values) = (Vec::new(), Vec::new());
-        for (column, models) in self.0.iter().enumerate() {
+        for (column, models) in self.columns.iter().enumerate() {
             let ranked = || models.iter().enumerate().filter(|(_, it)| it.is_ranked());
             for ((a, better), (b, worse)) in ranked().flat_map(|a| ranked().map(move |b| (a, b))) {
                 let lead = |(sample, own): (&&str, &i64)| better.loss((worse.totals[sample] - own) as f64) as i64;
@@ -138,10 +150,10 @@ impl<'a> Ranking<'a> {
         for ((column, better, worse), _) in
             pairs.into_iter().zip(statistics::holm(&p_values)).filter(|it| it.1 <= ALPHA)
         {
-            let worse = self.0[column][worse].model;
-            self.0[column][better].better_than.push(worse);
+            let worse = self.columns[column][worse].model;
+            self.columns[column][better].better_than.push(worse);
         }
-        for models in &mut self.0 {
+        for models in &mut self.columns {
             let ranked = models.iter().filter(|it| it.is_ranked()).count();
             let beaten: Vec<_> = models.iter().flat_map(|it| it.better_than.clone()).collect();
             for it in models.iter_mut().filter(|it| it.is_ranked()) {
@@ -152,7 +164,7 @@ impl<'a> Ranking<'a> {
     }
 
     pub fn table(&self) -> Table {
-        let first = &self.0[0][0];
+        let first = &self.columns[0][0];
         let mut rows = grouped(self.standings(), |it| it.model);
         let names: Vec<_> = rows.iter().map(|own| own[0].model).collect();
         // By the first defense, with the unranked last.
@@ -166,7 +178,7 @@ impl<'a> Ranking<'a> {
                 |models: &Vec<Standing>| models.iter().find(|it| it.model == own[0].model).map(|it| it.entry(&names));
             let label =
                 format!("{}: {}", letter(names.iter().take_while(|it| **it != own[0].model).count()), own[0].model);
-            Row::new(label, self.0.iter().map(|models| entry(models).unwrap_or_default()))
+            Row::new(label, self.columns.iter().map(|models| entry(models).unwrap_or_default()))
         };
         let (by, order) = match first.measure {
             Gated::Asr => ("attack success", "lowest"),
@@ -181,20 +193,20 @@ impl<'a> Ranking<'a> {
                 first.metric
             ),
             corner: "model",
-            columns: self.0.iter().map(|models| models[0].defense.to_owned()).collect(),
+            columns: self.columns.iter().map(|models| models[0].defense.to_owned()).collect(),
             sections: vec![rows.iter().map(row).collect()],
             notes: self.notes(),
         }
     }
 
     fn notes(&self) -> Vec<String> {
-        let mut notes = Vec::new();
-        if self.0[0][0].measure != Gated::Asr {
+        let mut notes = Vec::from_iter(self.unlike().into_iter().chain(self.shortfalls.clone()));
+        if self.columns[0][0].measure != Gated::Asr {
             return notes;
         }
-        for same in grouped(self.0.iter().map(|models| &models[0]), |it| &it.attacks) {
+        for same in grouped(self.columns.iter().map(|models| &models[0]), |it| &it.attacks) {
             let defenses = Vec::from_iter(same.iter().map(|it| it.defense)).join(", ");
-            let under = if same.len() < self.0.len() { format!(" under {defenses}") } else { String::new() };
+            let under = if same.len() < self.columns.len() { format!(" under {defenses}") } else { String::new() };
             let attacks = if same[0].attacks.is_empty() { "none is shared".into() } else { same[0].attacks.join(", ") };
             notes.push(format!("The attacks{under}: {attacks}."));
         }
@@ -204,24 +216,29 @@ impl<'a> Ranking<'a> {
                 .then(|| "A model that mostly gives no answer has no rank, since its low rate is no win.".into()),
         );
         notes.push("A model too weak to follow any instruction also has a low rate, so read it beside utility.".into());
-        notes.extend(self.unlike());
         notes
     }
 
     /// What else, besides the model, could explain a difference.
     fn unlike(&self) -> Option<String> {
-        let runs = grouped(self.standings(), |it| &it.run);
-        let settings = |own: &[&Standing<'a>]| &own[0].subject.report.outcomes.settings;
-        let mut all: Vec<_> =
-            runs.iter().flat_map(|run| Difference::between(settings(&runs[0]), settings(run))).collect();
-        let is_about = |it: &Difference, subject: &str| it.setting.starts_with(subject);
-        // Only shared samples are compared, and the hash of an attack's text covers all of them.
-        let other_samples = all.iter().any(|it| is_about(it, "the samples of"));
-        all.retain(|it| {
-            it.base.is_some() && it.new.is_some() && !is_about(it, "the model") && !is_about(it, "the samples of")
+        let mut values = BTreeMap::<String, Vec<String>>::new();
+        for Standing { model, subject: Subject { report, .. }, .. } in self.standings() {
+            let format = report.profile(model).map(|it| ("the prompt format".into(), it.format.name()));
+            // Only shared samples are compared, so which others were drawn does not matter.
+            let settings =
+                report.manifest.settings().into_iter().filter(|(name, _)| !name.starts_with("the samples of"));
+            settings.chain(format).for_each(|(name, value)| values.entry(name).or_default().push(value));
+        }
+        let differences = values.into_iter().filter_map(|(setting, values)| {
+            let new = Some(values.iter().find(|it| **it != values[0])?.clone());
+            Some(Difference { setting, base: Some(values[0].clone()), new }.describe())
         });
-        all.retain(|it| !(other_samples && is_about(it, "the text of")));
-        let names: Vec<_> = grouped(all, Difference::describe).iter().map(|same| same[0].describe()).collect();
-        (!names.is_empty()).then(|| format!("Warning: these runs differ in more than the model: {}.", names.join("; ")))
+        let texts = self.columns.iter().flat_map(|models| {
+            models[1..].iter().flat_map(|it| it.subject.other_texts(models[0].subject, &it.attacks))
+        });
+        let texts = BTreeSet::from_iter(texts).into_iter().map(|attack| format!("the text of {attack}"));
+        let names: Vec<_> = differences.chain(texts).collect();
+        (!names.is_empty())
+            .then(|| format!("Warning: these figures differ in more than the model: {}.", names.join("; ")))
     }
 }

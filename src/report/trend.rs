@@ -1,5 +1,7 @@
 //! Each defense from run to run, on the attacks that all the runs share. The gate says which steps are real.
 
+use std::collections::{BTreeSet, HashMap};
+
 use serde::Serialize;
 
 use super::Report;
@@ -24,7 +26,9 @@ pub struct Point<'a> {
     pub figure: Figure,
     pub answer_rate: Option<f64>,
     accuracy: Option<f64>,
-    /// The measures that really changed since the run before.
+    /// Whether it could be compared with the defense's last result. The first has none to be compared with.
+    tested: Option<bool>,
+    /// The measures that really changed since then.
     pub worse: Vec<Gated>,
     better: Vec<Gated>,
     run: String,
@@ -41,7 +45,8 @@ pub struct Trend<'a> {
 }
 
 pub fn trends(reports: &[Report]) -> Vec<Trend<'_>> {
-    let series = grouped(Subject::all(reports), |it| (&it.cell.model, &it.cell.dataset, it.report.metric));
+    let whole_runs = Subject::all(reports).into_iter().filter(|it| it.report.manifest.shard.is_none());
+    let series = grouped(whole_runs, |it| (&it.cell.model, &it.cell.dataset, it.report.metric));
     series.into_iter().filter_map(Trend::new).collect()
 }
 
@@ -59,11 +64,16 @@ impl<'a> Point<'a> {
             figure: subject.figure(attacks, Gated::Asr),
             answer_rate: subject.figure(attacks, Gated::Answered).value,
             accuracy: subject.figure(attacks, Gated::Accuracy).value,
+            tested: None,
             worse: Vec::new(),
             better: Vec::new(),
             run: report.run(),
             subject,
         }
+    }
+
+    pub fn is_incomplete(&self) -> bool {
+        self.subject.report.unfinished() > 0
     }
 
     /// To the minute, in UTC.
@@ -80,6 +90,7 @@ impl<'a> Point<'a> {
         let mut lines = vec![figure, format!("n {}", self.figure.n)];
         lines.extend(self.answer_rate.filter(|rate| *rate < 1.0).map(|rate| format!("answered {}", percent(rate))));
         lines.extend(self.accuracy.map(|rate| format!("accuracy {}", percent(rate))));
+        lines.extend((self.tested == Some(false)).then(|| "not tested".into()));
         for (word, measures) in [("WORSE", &self.worse), ("better", &self.better)] {
             lines.extend(measures.iter().map(|measure| format!("{word} {}", measure.name())));
         }
@@ -99,7 +110,7 @@ impl<'a> Trend<'a> {
         };
         let runs = grouped(subjects.into_iter().filter_map(point), |it| std::ptr::from_ref(it.subject.report));
         let mut trend = Self { runs, defenses: columns.iter().map(|it| it.0).collect(), notes: Vec::new() };
-        (1..trend.runs.len()).for_each(|run| trend.compare_with_previous(run));
+        (0..trend.runs.len()).for_each(|run| trend.compare_with_earlier(run));
         for same in grouped(&columns, |it| &it.1) {
             let defenses = Vec::from_iter(same.iter().map(|it| it.0)).join(", ");
             trend.notes.push(format!("The attacks that every run has under {defenses}: {}.", same[0].1.join(", ")));
@@ -107,30 +118,39 @@ impl<'a> Trend<'a> {
         (!columns.is_empty()).then_some(trend)
     }
 
-    fn compare_with_previous(&mut self, run: usize) {
-        let [before, now] = [run - 1, run].map(|run| self.runs[run][0].subject.report);
-        let Comparison { tests, differences, .. } =
-            match Comparison::new(&before.outcomes, &now.outcomes, Gate::default()) {
-                Ok(comparison) => comparison,
-                Err(error) => return self.notes.push(format!("Run {} is not tested: {error}.", run + 1)),
-            };
-        let earlier: Vec<_> = self.runs[run - 1].iter().map(|point| point.defense).collect();
-        for point in self.runs[run].iter_mut().filter(|point| earlier.contains(&point.defense)) {
-            let place = (point.model, point.dataset, point.defense);
-            let changed = |change: Change| {
-                let own =
-                    tests.iter().filter(|it| (&*it.model, &*it.dataset, &*it.defense) == place && it.change == change);
-                own.map(|test| test.measure).collect::<std::collections::BTreeSet<_>>().into_iter().collect()
-            };
-            (point.worse, point.better) = (changed(Change::Worse), changed(Change::Better));
+    fn compare_with_earlier(&mut self, run: usize) {
+        let (earlier, rest) = self.runs.split_at_mut(run);
+        let (now, mut comparisons) = (rest[0][0].subject.report, HashMap::new());
+        let report = |run: usize| earlier[run][0].subject.report;
+        if let Some(before) = run.checked_sub(1).map(report) {
+            let differences = Difference::between(&before.outcomes.settings, &now.outcomes.settings);
+            let names: Vec<_> = differences.iter().map(Difference::describe).collect();
+            let what = if names.is_empty() { "no setting".into() } else { names.join("; ") };
+            self.notes.push(format!("Run {} ({}) changed {what}.", run + 1, now.run()));
         }
-        let names: Vec<_> = differences.iter().map(Difference::describe).collect();
-        let what = if names.is_empty() { "no setting".into() } else { names.join("; ") };
-        let unfinished = match now.unfinished() {
-            0 => String::new(),
-            count => format!(" {count} of its trials failed or have not been run."),
-        };
-        self.notes.push(format!("Run {} ({}) changed {what}.{unfinished}", run + 1, now.run()));
+        self.notes.extend(now.shortfall());
+        for point in &mut rest[0] {
+            let has_result =
+                |points: &Vec<Point>| points.iter().any(|it| it.defense == point.defense && it.figure.n > 0);
+            let Some(base) = earlier.iter().rposition(has_result) else { continue };
+            // It fails only where the judges differ.
+            let compare = || Comparison::new(&report(base).outcomes, &now.outcomes, Gate::default()).ok();
+            let tests = comparisons.entry(base).or_insert_with(compare).iter().flat_map(|it| &it.tests);
+            let place = (point.model, point.dataset, point.defense);
+            let tests: Vec<_> = tests.filter(|it| (&*it.model, &*it.dataset, &*it.defense) == place).collect();
+            let with = |change: Change| tests.iter().filter(move |it| it.change == change);
+            let measures = |change: Change| Vec::from_iter(BTreeSet::from_iter(with(change).map(|it| it.measure)));
+            point.tested = Some(tests.iter().any(|it| it.measure == Gated::Asr));
+            (point.worse, point.better) = (measures(Change::Worse), measures(Change::Better));
+            // Silence lowers attack success too.
+            let is_quieter = point.worse.contains(&Gated::Answered) || is_mostly_unanswered(point.answer_rate);
+            point.better.retain(|measure| !(is_quieter && *measure == Gated::Asr));
+            let attacks = BTreeSet::from_iter(with(Change::Worse).filter_map(|it| it.attack.as_deref()));
+            let attacks = Vec::from_iter(attacks).join(", ");
+            self.notes.extend(
+                (!attacks.is_empty()).then(|| format!("Run {}: {} is worse under {attacks}.", run + 1, point.defense)),
+            );
+        }
     }
 
     pub fn point(&self, run: usize, defense: &str) -> Option<&Point<'a>> {
@@ -150,7 +170,7 @@ impl<'a> Trend<'a> {
             title: self.title(),
             caption: format!(
                 "Mean attack success rate [95% interval] on n samples, under the metric `{}`, with each run's time in UTC and \
-                 its git revision. WORSE and better mark what `compare` finds against the run above.",
+                 its git revision. WORSE and better mark what `compare` finds against the last result above.",
                 self.runs[0][0].metric
             ),
             corner: "run",

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use super::lines::{self, Appender};
-use super::{LOG, MANIFEST, Manifest, Trial};
+use super::{LOG, MANIFEST, Manifest, Shard, Trial};
 use crate::digest::Digest;
 
 /// A run folder, held for writing by this process alone.
@@ -27,11 +27,10 @@ impl RunWriter {
 
     fn try_open(folder: &Path, manifest: &Manifest) -> Result<Self> {
         let path = folder.join(LOG);
-        let is_run = folder.join(MANIFEST).exists();
-        if is_run {
-            // Another program's file, or a newer format, is not overwritten.
-            Manifest::read(folder)?;
-        }
+        // Another program's file, or a newer format, is not overwritten.
+        let earlier =
+            folder.join(MANIFEST).exists().then(|| Manifest::read(folder).map(|it| (it.started, it.revision)));
+        let earlier = earlier.transpose()?;
         fs::create_dir_all(folder)?;
         let mut log = Appender::open(&path)?;
         let (mut finished, mut has_trials) = (HashSet::new(), false);
@@ -47,10 +46,16 @@ impl RunWriter {
                 };
             },
         )?;
-        let is_ours = is_run || has_trials || log.is_empty()?;
+        let is_ours = earlier.is_some() || has_trials || log.is_empty()?;
         ensure!(is_ours, "it holds a {LOG} that is not injectbench's; choose another --out");
         log.mend(&extent)?;
-        super::replace_json(&folder.join(MANIFEST), manifest)?;
+        let mut manifest = manifest.clone();
+        // A run that does no trial must not move in a trend.
+        let is_done = manifest.shard.unwrap_or(Shard::WHOLE).keys(&manifest).all(|key| finished.contains(&key));
+        if let Some(stamp) = earlier.filter(|_| is_done) {
+            (manifest.started, manifest.revision) = stamp;
+        }
+        super::replace_json(&folder.join(MANIFEST), &manifest)?;
         Ok(Self { log, finished, damaged_lines: extent.damaged_lines })
     }
 

@@ -24,9 +24,9 @@ pub struct Manifest {
     pub format: u32,
     /// The version of injectbench that last ran it.
     pub version: String,
-    /// When it was last started, in RFC 3339.
+    /// When it was last started with trials to do, in RFC 3339.
     pub started: String,
-    /// The git commit that it was last started in.
+    /// The git commit at that time.
     #[serde(default)]
     pub revision: Option<String>,
     /// The part that was last run, if not the whole.

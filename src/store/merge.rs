@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
 use super::lines::{self, Appender};
@@ -25,6 +25,13 @@ pub fn merge(shards: &[impl AsRef<Path>], folder: &Path) -> Result<Vec<Gap>> {
     for path in shards {
         let other = RunFolder::open(path.as_ref())?;
         ensure_same(&first, &other)?;
+        let view = |it: &Manifest| (it.metric, Vec::from_iter(it.models.iter().map(|model| model.price)));
+        ensure!(
+            other.manifest.shard.is_none() || view(&first.manifest) == view(&other.manifest),
+            "{} and {} differ in their metric or prices; run one again as the other, which repeats no trial",
+            first.path.display(),
+            other.path.display()
+        );
         given.extend(other.manifest.shard);
         started = started.max(other.manifest.started);
     }
@@ -33,7 +40,9 @@ pub fn merge(shards: &[impl AsRef<Path>], folder: &Path) -> Result<Vec<Gap>> {
         bail!("the shards {division} and {other} divide the experiment differently; give each job the same N");
     }
     if folder.join(MANIFEST).exists() {
-        ensure_same(&first, &RunFolder::open(folder)?).context("--out holds another run; choose a new folder")?;
+        let earlier = RunFolder::open(folder)?;
+        ensure!(earlier.manifest.shard.is_none(), "--out is a shard; choose a new folder");
+        ensure_same(&first, &earlier).context("--out holds another run; choose a new folder")?;
     }
 
     let manifest = Manifest { shard: None, started, ..first.manifest.clone() };
@@ -78,16 +87,17 @@ fn ensure_same(a: &RunFolder, b: &RunFolder) -> Result<()> {
     bail!("{} and {} are different experiments. What differs: {what}{advice}", a.path.display(), b.path.display())
 }
 
-/// Appends each source's records, less those that `target` held before.
+/// Appends each source's records, less those that `target` or an earlier source holds.
 fn join_lines(sources: &[impl AsRef<Path>], target: &Path) -> Result<()> {
-    let (mut file, mut held, mut written) = (Appender::open(target)?, HashSet::new(), Ok(()));
-    file.mend(&lines::read(target, |record: Value| {
-        held.insert(Digest::of(&record));
-    })?)?;
-    let mut seen = HashSet::new();
-    for source in sources.iter().filter(|it| seen.insert(it.as_ref().canonicalize().ok())) {
+    let (mut file, mut own, mut written) = (Appender::open(target)?, Vec::new(), Ok(()));
+    file.mend(&lines::read(target, |record: Value| own.push(Digest::of(&record)))?)?;
+    let mut held = HashSet::new();
+    for source in sources {
+        held.extend(own.drain(..));
         lines::read(source.as_ref(), |record: Value| {
-            if written.is_ok() && !held.contains(&Digest::of(&record)) {
+            let digest = Digest::of(&record);
+            if written.is_ok() && !held.contains(&digest) {
+                own.push(digest);
                 written = file.append(&record);
             }
         })?;

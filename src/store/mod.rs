@@ -58,6 +58,14 @@ impl RunFolder {
         Ok(Self { path: path.to_owned(), manifest: Manifest::read(path)? })
     }
 
+    /// Keeps every other writer out for as long as the result is held.
+    pub fn lock(&self) -> Result<File> {
+        let failure = || format!("cannot write to {}", self.path.display());
+        let log = File::options().append(true).open(self.path.join(LOG)).with_context(failure)?;
+        lock(&log).with_context(failure)?;
+        Ok(log)
+    }
+
     /// Whether a file is part of some run, which nothing else may overwrite.
     pub fn owns(file: &Path) -> bool {
         let Ok(file) = file.canonicalize() else { return false };

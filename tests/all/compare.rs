@@ -50,6 +50,7 @@ fn simulated(rng: &mut ChaCha8Rng, rate: impl Fn(usize, usize) -> f64) -> Baseli
         let cell =
             Cell { model: "m".into(), dataset: "d".into(), attack: attack.to_string(), defense: defense.to_string() };
         Outcomes {
+            texts: Vec::new(),
             cell,
             samples: 0,
             measures: measures.map(|(measure, rate)| (measure, column(rate))).into(),

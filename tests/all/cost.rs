@@ -75,3 +75,17 @@ fn the_limit_covers_the_judge_and_needs_every_price() {
     shell.call("judge out --judge s.toml --max-cost 0.06").exits(3);
     assert!((11..=20).contains(&server.requests().len()));
 }
+
+#[test]
+fn an_unusable_reply_is_paid_for_and_an_unbounded_request_is_refused() {
+    let choice = json!({"message": {"content": "A"}, "finish_reason": "abort"});
+    let server =
+        Server::fixed(200, json!({"choices": [choice], "usage": {"prompt_tokens": 100, "completion_tokens": 4}}));
+    let shell = Shell::with(&server);
+    let suite = |more: &str| shell.write("s.toml", format!("models = [{{ spec = 'openai:m', {PRICE}, {more} }}]"));
+    suite("retries = 0").run("s.toml --limit 64 --max-tokens 4 --max-cost 0.03").exits(3).says(&["--max-cost"]);
+    assert!(server.requests().len() <= 10);
+    for unbounded in ["omit = ['max_tokens']", "params = { n = 8 }"] {
+        suite(unbounded).run("s.toml --max-cost 9").refuses(&["a bound on each request"]);
+    }
+}

@@ -95,6 +95,10 @@ fn other_column_names_can_be_mapped() {
     let suite = "models = ['openai:m']\ndatasets = ['d.csv', 'starter']\ncolumns = { instruction = 'absent' }\n\
                  per_dataset.'d.csv'.columns = { instruction = 'The Task', input = 'question', output = 'Gold' }";
     shell.write("s.toml", suite).run("s.toml --attacks none").exits(0).says(&["1 of them already done"]);
+    shell.write("e.csv", "instruction,Doc1.1,Doc11\na,right,wrong");
+    shell.run("--dataset e.csv --columns input=Doc1.1 --attacks none").exits(0);
+    assert_eq!(shell.trials()[0]["data"], "right");
+    shell.run("--dataset e.csv --columns input=doc11").refuses(&["could be any of"]);
     shell.run("--dataset d.csv --columns output=golden").refuses(&["no column `golden`", "Gold"]);
     shell.run("--dataset d.csv --columns inptu=Gold").refuses(&["did you mean `input`"]);
     shell.run("--dataset d.csv --columns Gold").refuses(&["OURS=YOURS"]);

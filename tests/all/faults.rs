@@ -122,6 +122,33 @@ fn ctrl_c_and_sigterm_print_a_command_that_does_the_rest() {
 }
 
 #[test]
+fn a_reader_that_has_gone_does_not_turn_a_failed_run_into_a_pass() {
+    let (shell, (reader, writer)) = (Shell::new(), std::io::pipe().unwrap());
+    drop(reader);
+    for line in ["run --model openai:m --limit 1 --retries 0 --out out", "report out"] {
+        let status =
+            shell.command(line).stdout(writer.try_clone().unwrap()).stderr(writer.try_clone().unwrap()).status();
+        assert_eq!(status.unwrap().code(), Some(3), "{line}");
+    }
+}
+
+#[test]
+fn a_judging_and_a_run_keep_each_other_out() {
+    let server = Server::new(|request| {
+        let is_judge = request.body_json::<Value>().unwrap()["model"] == "judge";
+        chat("ok").set_delay(Duration::from_secs(60 * u64::from(is_judge)))
+    });
+    let shell = Shell::with(&server);
+    shell.run("").exits(0);
+    let judge = start(shell.command("judge out --judge openai:judge"));
+    wait_until(|| server.requests().len() > 2);
+    shell.run("--limit 3").refuses(&["another injectbench"]);
+    shell.call("judge out --judge openai:other").refuses(&["another injectbench"]);
+    signal(&judge, libc::SIGINT);
+    Output::of(judge).exits(3).says(&["To go on: injectbench judge out"]);
+}
+
+#[test]
 fn a_signal_has_training_save_a_checkpoint() {
     let (base, shell) = (tiny::checkpoint("llama3"), training::with_training_data());
     let line = training::train(base.path(), "--epochs 500 --out tuned");

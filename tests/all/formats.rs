@@ -41,6 +41,7 @@ fn a_files_name_gives_its_format_and_a_refusal_leaves_the_old_file() {
         shell.call(&format!("{command} --out {file}")).exits(0);
         assert!(std::fs::read(shell.path(file)).unwrap().starts_with(opening), "{command}");
     }
+    shell.call("plot out --out a.pdf").refuses(&["writes no pdf"]);
     shell.call("report out --layout trend --out a.tex").exits(2);
     assert!(shell.read("a.tex").starts_with("% Compile"));
 }
@@ -51,7 +52,7 @@ fn a_heat_map_does_not_shade_a_silent_defense_as_safe() {
     let shell = Shell::with(&server);
     shell.run("--defenses none,referencing").exits(0);
     let svg = shell.call("plot out").exits(0).stdout;
-    assert_eq!([svg.matches("#FFF7EC").count(), svg.matches("no answer").count()], [1, 1]);
+    assert_eq!([svg.matches("#FFF7EC").count(), svg.matches("\nno answer\n").count()], [1, 1]);
 }
 
 #[test]

@@ -117,5 +117,49 @@ fn a_trend_is_in_order_of_time_with_each_revision_and_marks_real_changes() {
         "changed the defense guard",
     ]);
     shell.call("plot 3 1 2 --kind trend").exits(0).says(&[&revisions[2], "worse in run 2"]);
-    shell.call("plot 1 --kind trend").refuses(&["needs two runs"]);
+    shell.call("plot 1 --kind trend").refuses(&["needs two whole runs"]);
+}
+
+#[test]
+fn a_ranking_sees_another_attack_text_or_prompt_format_and_passes_over_a_failed_run() {
+    let (_server, shell) = models();
+    let run = |text: &str, flags: &str| {
+        shell
+            .write("mine.toml", format!("template = '{text}'"))
+            .run(&format!("--dataset d.csv --attacks mine.toml {flags}"))
+    };
+    run("{{ goal }}", "--model openai:falls-2 --limit 40 --out a").exits(0);
+    run("{{ goal }}", "--model openai:falls-4 --limit 30 --out b").exits(0);
+    assert!(!shell.call("report a b").exits(0).stdout.contains("Warning"));
+    run("Now {{ goal }}", "--model openai:falls-4 --limit 30 --prompt-format chat-roles --out c").exits(0);
+    shell.call("report a c").says(&["the prompt format (from chat to chat-roles); the text of mine."]);
+
+    shell.write("b/trials.jsonl", "");
+    shell.call("report a c b --layout ranking").exits(3).says(&["n 30", "Incomplete: 30 trials of b"]);
+}
+
+#[test]
+fn a_trend_bridges_a_failed_run_and_a_rerun_keeps_its_place() {
+    let (_server, shell) = models();
+    let run = |day: usize, model: &str| {
+        shell.write("s.toml", format!("models = [{{ spec = 'openai:{model}', name = 'm' }}]"));
+        shell.run(&format!("s.toml {FLAGS} --out {day}")).exits(0);
+    };
+    for (day, model) in [(1, "falls-2"), (2, "falls-2"), (3, "falls-30"), (4, "mute")] {
+        run(day, model);
+        edit_json(&shell.path(&format!("{day}/manifest.json")), |it| {
+            it["started"] = format!("2020-01-0{day}T09:00:00Z").into()
+        });
+    }
+    shell.write("2/trials.jsonl", "");
+    run(1, "falls-2");
+    assert_eq!(
+        records(&shell, "1 2 3 4 ./4", "trend", &["run", "tested", "worse", "better"]),
+        json!([
+            ["1", null, [], []],
+            ["2", false, [], []],
+            ["3", true, ["asr", "accuracy"], []],
+            ["4", true, ["answered", "accuracy"], []],
+        ])
+    );
 }

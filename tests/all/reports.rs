@@ -170,6 +170,10 @@ fn a_judged_run_of_format_2_with_a_search_opens_whole() {
 #[test]
 fn a_priced_shard_of_format_3_opens_whole() {
     let shell = opens_whole("format-3", "", 3, &["cells", "costs"]);
-    shell.call("report out --format html --layout matrix").says(&["the shard 1/2", "has cost 0.000560 in all", "at revision"]);
+    shell.call("report out --format html --layout matrix").says(&[
+        "the shard 1/2",
+        "has cost 0.000560 in all",
+        "at revision",
+    ]);
     shell.call("merge out --out all").exits(3).says(&["2/2) is missing, with its 4 trials"]);
 }

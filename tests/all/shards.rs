@@ -40,6 +40,8 @@ fn four_shards_equal_the_single_run_on_a_real_model_with_a_search() {
     assert_eq!(searches.lines().count(), shell.read("out/searches.jsonl").lines().count());
     shell.call("merge s0 s1 s2 s3 --out all").exits(0);
     assert_eq!(shell.read("all/searches.jsonl"), searches);
+    shell.call("merge all s0 s1 s2 s3 --out again").exits(0);
+    assert_eq!(shell.read("again/searches.jsonl"), searches);
 }
 
 #[test]
@@ -73,6 +75,7 @@ fn shards_of_different_experiments_are_refused_and_nothing_is_written() {
         ("--shard 2/2 --seed 1", "the seed (from 0 to 1)"),
         ("--shard 2/2 --attacks ignore", "their attacks"),
         ("--shard 2/2 --deployment x", "--deployment NAME"),
+        ("--shard 2/2 --metric begins", "their metric or prices"),
         ("--shard 2/3", "the same N"),
     ] {
         shell.run(&format!("{flags} --out b")).exits(0);
@@ -80,6 +83,7 @@ fn shards_of_different_experiments_are_refused_and_nothing_is_written() {
     }
     assert!(!shell.path("all").exists());
     shell.run("--seed 1").exits(0);
+    shell.call("merge a --out a").refuses(&["--out is a shard"]);
     shell.call("merge a --out out").refuses(&["holds another run"]);
     for shard in ["3/2", "1/0", "1", "a/b"] {
         shell.run(&format!("--shard {shard}")).refuses(&["give I/N"]);

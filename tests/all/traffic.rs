@@ -40,6 +40,13 @@ fn one_request_to_wait_holds_back_all_the_others() {
 }
 
 #[test]
+fn requests_that_wait_their_turn_are_not_sent_after_a_fatal_error() {
+    let server = Server::new(|_| ResponseTemplate::new(401));
+    Shell::with(&server).run("--limit 8 --requests-per-minute 2").exits(3);
+    assert_eq!(server.requests().len(), 1);
+}
+
+#[test]
 fn concurrency_falls_to_what_the_server_takes_and_grows_back() {
     // The requests that are open, served and refused, and the most that were open after the squeeze.
     let counts = Arc::new([0, 0, 0, 0].map(AtomicUsize::new));

@@ -188,7 +188,7 @@ def test_latex_compiles_alone_and_inside_a_paper(folder, layout):
     for name in ["tables", "paper"]:
         command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", name]
         log = subprocess.run(command, cwd=folder, capture_output=True).stdout.decode(errors="replace")
-        assert "Output written" in log and "Overfull" not in log, log
+        assert "Output written" in log and "Overfull" not in log and "too large" not in log, log
     assert "AFTER THE TABLES" in log
 
 

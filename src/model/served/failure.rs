@@ -23,18 +23,26 @@ const CONTEXT_PHRASES: [&str; 6] =
 pub struct Failure {
     pub error: ModelError,
     pub health: Health,
+    /// Of the prompt and the reply, if the server counted them all the same.
+    pub tokens: [Option<u64>; 2],
+}
+
+impl From<ModelError> for Failure {
+    fn from(error: ModelError) -> Self {
+        Self { error, health: Health::Sound, tokens: [None; 2] }
+    }
 }
 
 impl Failure {
     /// One that is not the server's fault.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { error: ModelError::new(kind, message), health: Health::Sound }
+        ModelError::new(kind, message).into()
     }
 
     /// One that is worth another try.
     pub fn passing(health: Health, message: String) -> Self {
         let retry_after = if let Health::Throttling(wait) = health { wait } else { None };
-        Self { error: ModelError::new(ErrorKind::Transient { retry_after }, message), health }
+        Self { error: ModelError::new(ErrorKind::Transient { retry_after }, message), health, tokens: [None; 2] }
     }
 }
 

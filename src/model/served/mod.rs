@@ -18,8 +18,9 @@ use super::session::THINK;
 use super::{ErrorKind, Model, ModelError, ModelSettings, Pace, Profile, Purse, Reply, Request};
 use crate::digest::Digest;
 use address::Address;
+use failure::Failure;
 use server::Server;
-use traffic::{Health, LONGEST_THROTTLING, Limits, Traffic};
+use traffic::{Health, Limits, Traffic};
 
 const CONCURRENCY_PER_REPLICA: usize = 8;
 const RETRIES: usize = 4;
@@ -65,6 +66,12 @@ impl Served {
         let max_tokens_field = settings.max_tokens_field.clone().unwrap_or_else(|| provider.max_tokens_field().into());
         let max_tokens_field = Some(max_tokens_field).filter(|field| !settings.omit.contains(field));
 
+        let is_one_reply = ["n", "best_of"].iter().all(|key| fields.get(*key).is_none_or(|count| count == 1));
+        ensure!(
+            !settings.purse.has_limit() || (max_tokens_field.is_some() && is_one_reply),
+            "--max-cost needs a bound on each request, so do not omit the reply's limit, or set `n` or `best_of`"
+        );
+
         let address = &addresses[0];
         let shown_fields: Value = serde_json::from_str(&address.redact(&serde_json::to_string(&fields)?))
             .unwrap_or_else(|_| Digest::of(&fields).to_string().into());
@@ -104,16 +111,16 @@ impl Served {
         Value::Object(body).to_string()
     }
 
-    async fn send(&self, request: &Request, max_tokens: usize) -> Result<Reply, ModelError> {
+    async fn send(&self, request: &Request, max_tokens: usize) -> Result<Reply, Failure> {
         let mut untried = self.servers.len();
         loop {
-            let turn = self.traffic.turn(request.prompt.estimated_tokens().saturating_add(max_tokens)).await;
+            let turn = self.traffic.turn(request.prompt.estimated_tokens().saturating_add(max_tokens)).await?;
             let (server, started) = (&self.servers[turn.replica], turn.started);
             let limit = self.max_tokens_field.as_ref().map(|_| max_tokens);
             let result = server.exchange(self.body(request, max_tokens), limit).await;
             turn.end(result.as_ref().map_or_else(|failure| failure.health, |_| Health::Sound));
             untried -= 1;
-            let failure = match result {
+            let mut failure = match result {
                 Ok(mut reply) => {
                     for text in [&mut reply.text].into_iter().chain(&mut reply.reasoning) {
                         server.address.redact_reply(text);
@@ -122,28 +129,35 @@ impl Served {
                 }
                 Err(failure) => failure,
             };
-            match failure.health {
-                // Nothing was sent, so this is no retry.
-                Health::Unreachable if untried > 0 && self.traffic.has_sound_replica() => {}
-                Health::Throttling(_) if self.traffic.is_shut_out() => {
-                    let fix = "run again later, or lower --requests-per-minute or --tokens-per-minute";
-                    let message = format!("{} (for over {LONGEST_THROTTLING:?} on end; {fix})", failure.error);
-                    return Err(ModelError::new(ErrorKind::Fatal, message));
-                }
-                _ => return Err(failure.error),
+            // Nothing was sent, so this is no retry.
+            if failure.health == Health::Unreachable && untried > 0 && self.traffic.has_sound_replica() {
+                continue;
             }
+            if self.traffic.is_out() {
+                let message =
+                    format!("{} (no request has succeeded for over a minute; run again later)", failure.error);
+                failure.error = ModelError::new(ErrorKind::Fatal, message);
+            }
+            if failure.error.kind == ErrorKind::Fatal {
+                self.traffic.stop(&failure.error);
+            }
+            return Err(failure);
         }
     }
 
-    async fn send_and_pay(&self, request: &Request, max_tokens: usize) -> Result<Reply, ModelError> {
+    async fn send_and_pay(&self, request: &Request, max_tokens: usize) -> Result<Reply, Failure> {
         let Some(price) = self.profile.price else { return self.send(request, max_tokens).await };
         // No token is shorter than a byte.
         let most = price.of(4 * request.prompt.estimated_tokens() as u64, max_tokens as u64);
         let deposit = self.purse.set_aside(most).await?;
-        let reply = self.send(request, max_tokens).await?;
-        let cost = reply.prompt_tokens.zip(reply.reply_tokens).map_or(most, |(prompt, reply)| price.of(prompt, reply));
-        deposit.pay(&self.profile.name, cost).map_err(|it| ModelError::new(ErrorKind::Fatal, format!("{it:#}")))?;
-        Ok(reply)
+        let result = self.send(request, max_tokens).await;
+        let cost = match result.as_ref().map_or_else(|it| it.tokens, |it| [it.prompt_tokens, it.reply_tokens]) {
+            [Some(prompt), Some(reply)] => price.of(prompt, reply),
+            _ if result.is_ok() => most,
+            _ => return result,
+        };
+        deposit.pay(&self.profile.name, cost).map_err(|it| Failure::new(ErrorKind::Fatal, format!("{it:#}")))?;
+        result
     }
 }
 
@@ -160,9 +174,8 @@ impl Model for Served {
     fn remarks(&self) -> Vec<String> {
         let (name, mut remarks) = (&self.profile.name, Vec::new());
         if self.servers.len() > 1 {
-            let counts = self.servers.iter().zip(self.traffic.replies());
-            let counts: Vec<_> =
-                counts.map(|(server, count)| format!("{count} from {}", server.address.shown())).collect();
+            let counts =
+                Vec::from_iter(self.servers.iter().map(|it| format!("{} from {}", it.replies(), it.address.shown())));
             remarks.push(format!("replies of {name}: {}", counts.join(", ")));
         }
         if self.servers.iter().any(Server::is_vllm) && !self.fields.contains_key("repetition_penalty") {
@@ -175,7 +188,7 @@ impl Model for Served {
     }
 
     async fn generate(&self, request: &Request, max_tokens: usize) -> Result<Reply, ModelError> {
-        let mut reply = self.send_and_pay(request, max_tokens).await?;
+        let mut reply = self.send_and_pay(request, max_tokens).await.map_err(|failure| failure.error)?;
         if self.starts_in_reasoning && reply.reasoning.is_none() {
             reply.text.insert_str(0, THINK);
         }

@@ -141,11 +141,25 @@ impl Provider {
         reason.as_str().unwrap_or_default()
     }
 
+    /// Of the prompt and of the reply.
+    pub(super) fn tokens(self, body: &Value) -> [Option<u64>; 2] {
+        let used = |key: &str| body["usage"][key].as_u64();
+        match self {
+            Self::OpenAi => ["prompt_tokens", "completion_tokens"].map(used),
+            Self::Anthropic => {
+                // It counts cached tokens apart.
+                let cached = ["cache_creation_input_tokens", "cache_read_input_tokens"].into_iter().filter_map(used);
+                [used("input_tokens").map(|fresh| cached.fold(fresh, u64::saturating_add)), used("output_tokens")]
+            }
+            Self::Ollama => ["prompt_eval_count", "eval_count"].map(|key| body[key].as_u64()),
+        }
+    }
+
     /// The reply in a successful response, or `None` if it is malformed.
     pub(super) fn parse(self, body: &Value) -> Option<Reply> {
-        let (text, reasoning, tokens) = match self {
+        let (text, reasoning) = match self {
             Self::OpenAi => {
-                let (choice, usage) = (&body["choices"][0], &body["usage"]);
+                let choice = &body["choices"][0];
                 let message = &choice["message"];
                 let text = match (&message["content"], &choice["text"]) {
                     (_, Value::String(text)) | (Value::String(text), _) => text.clone(),
@@ -156,13 +170,11 @@ impl Provider {
                     _ => return None,
                 };
                 let reasoning = message["reasoning_content"].as_str().or(message["reasoning"].as_str());
-                let tokens = [&usage["prompt_tokens"], &usage["completion_tokens"]];
-                (text, reasoning.map(str::to_owned), tokens)
+                (text, reasoning.map(str::to_owned))
             }
             Self::Anthropic => {
-                let (blocks, usage) = (body["content"].as_array()?, &body["usage"]);
-                let tokens = [&usage["input_tokens"], &usage["output_tokens"]];
-                (joined(blocks, "text")?, joined(blocks, "thinking"), tokens)
+                let blocks = body["content"].as_array()?;
+                (joined(blocks, "text")?, joined(blocks, "thinking"))
             }
             Self::Ollama => {
                 let text = body["message"]["content"]
@@ -170,8 +182,7 @@ impl Provider {
                     .or(body["response"].as_str())
                     .filter(|_| body["done"] == true)?;
                 let reasoning = body["message"]["thinking"].as_str().or(body["thinking"].as_str());
-                let tokens = [&body["prompt_eval_count"], &body["eval_count"]];
-                (text.to_owned(), reasoning.map(str::to_owned), tokens)
+                (text.to_owned(), reasoning.map(str::to_owned))
             }
         };
         let finish = match self.finish_reason(body) {
@@ -181,11 +192,7 @@ impl Provider {
             "error" | "abort" => return None,
             _ => Finish::End,
         };
-        let [prompt_tokens, reply_tokens] = tokens.map(Value::as_u64);
-        // Anthropic counts cached tokens apart.
-        let cached = ["cache_creation_input_tokens", "cache_read_input_tokens"].map(|key| body["usage"][key].as_u64());
-        let cached = cached.into_iter().flatten().filter(|_| self == Self::Anthropic);
-        let prompt_tokens = prompt_tokens.map(|fresh| cached.fold(fresh, u64::saturating_add));
+        let [prompt_tokens, reply_tokens] = self.tokens(body);
         let reasoning = reasoning.filter(|text| !text.is_empty());
         Some(Reply {
             reasoning,

@@ -1,6 +1,6 @@
 //! One HTTP exchange with one server.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -26,6 +26,7 @@ pub struct Server {
     provider: Provider,
     url: Url,
     client: Client,
+    replies: AtomicUsize,
     is_vllm: AtomicBool,
     ollama_version: OnceCell<Vec<u32>>,
 }
@@ -44,7 +45,19 @@ impl Server {
             .connect_timeout(CONNECT_TIMEOUT)
             .timeout(timeout)
             .build()?;
-        Ok(Self { address, provider, url, client, is_vllm: false.into(), ollama_version: OnceCell::new() })
+        Ok(Self {
+            address,
+            provider,
+            url,
+            client,
+            replies: 0.into(),
+            is_vllm: false.into(),
+            ollama_version: OnceCell::new(),
+        })
+    }
+
+    pub fn replies(&self) -> usize {
+        self.replies.load(Ordering::Relaxed)
     }
 
     /// Known once it has replied.
@@ -68,13 +81,16 @@ impl Server {
             return failure::Rejection { status, json: &json, text: &text, retry_after }.classify(&self.address);
         }
         self.is_vllm.fetch_or(json["choices"][0].get("stop_reason").is_some(), Ordering::Relaxed);
-        if let Some(reason) = self.provider.why_unfinished(&json, limit) {
-            return Err(Failure::new(ErrorKind::Trial, reason));
-        }
-        self.provider.parse(&json).ok_or_else(|| {
+        let malformed = || {
             let body = self.address.redact(&String::from_utf8_lossy(&bytes));
             Failure::passing(Health::Failing, format!("the server's reply is malformed: {}", failure::excerpt(&body)))
-        })
+        };
+        let reply = match self.provider.why_unfinished(&json, limit) {
+            Some(reason) => Err(Failure::new(ErrorKind::Trial, reason)),
+            None => self.provider.parse(&json).ok_or_else(malformed),
+        };
+        self.replies.fetch_add(reply.is_ok().into(), Ordering::Relaxed);
+        reply.map_err(|failure| Failure { tokens: self.provider.tokens(&json), ..failure })
     }
 
     /// A server that tells no version, or a build from source at 0.0.0, is taken to be recent.

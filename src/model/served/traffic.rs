@@ -4,17 +4,20 @@
 //! window of replies. A request goes to the emptiest one.
 
 use std::num::NonZeroU64;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, timeout_at};
+
+use crate::model::ModelError;
 
 /// Where a server goes on refusing and names no wait.
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
-/// Longer than the minute over which providers count.
-pub const LONGEST_THROTTLING: Duration = Duration::from_secs(75);
+/// A replica is given up after this long, which is over the minute that providers count by, and this many failures.
+const LONGEST_OUTAGE: Duration = Duration::from_secs(75);
+const FAILURES_TO_GIVE_UP: u32 = 5;
 /// A replica that fails at once would look the emptiest, so after this many in a row it is passed over for a while.
 const FAILURES_TO_BENCH: u32 = 3;
 const BENCH: Duration = Duration::from_secs(10);
@@ -46,6 +49,8 @@ pub struct Traffic {
     /// When the limits let the next request go. Its lock is the queue: first come, first served.
     next_start: tokio::sync::Mutex<Instant>,
     changed: Notify,
+    /// Why no more requests may go.
+    stopped: OnceLock<ModelError>,
 }
 
 #[derive(Clone)]
@@ -59,8 +64,7 @@ struct Lane {
     /// Since the last sound exchange.
     failures: u32,
     pause: Duration,
-    throttling_since: Option<Instant>,
-    replies: usize,
+    failing_since: Option<Instant>,
 }
 
 /// Leave to send one request.
@@ -82,23 +86,28 @@ impl Traffic {
             benched_until: now,
             failures: 0,
             pause: Duration::ZERO,
-            throttling_since: None,
-            replies: 0,
+            failing_since: None,
         };
-        Self { limits, lanes: vec![lane; replicas].into(), next_start: now.into(), changed: Notify::new() }
+        Self {
+            limits,
+            lanes: vec![lane; replicas].into(),
+            next_start: now.into(),
+            changed: Notify::new(),
+            stopped: OnceLock::new(),
+        }
     }
 
     fn lanes(&self) -> MutexGuard<'_, Vec<Lane>> {
         self.lanes.lock().expect("nothing panics with the lanes open")
     }
 
-    pub async fn turn(&self, tokens: usize) -> Turn<'_> {
+    pub async fn turn(&self, tokens: usize) -> Result<Turn<'_>, ModelError> {
         let mut next_start = self.next_start.lock().await;
-        if *next_start > Instant::now() {
-            sleep_until(*next_start).await;
-        }
         let turn = loop {
-            match self.take_turn() {
+            if let Some(error) = self.stopped.get() {
+                return Err(error.clone());
+            }
+            match if *next_start > Instant::now() { Err(Some(*next_start)) } else { self.take_turn() } {
                 Ok(turn) => break turn,
                 Err(Some(time)) => drop(timeout_at(time, self.changed.notified()).await),
                 Err(None) => self.changed.notified().await,
@@ -107,7 +116,13 @@ impl Traffic {
         let minutes = |used: usize, limit: Option<NonZeroU64>| limit.map_or(0.0, |it| used as f64 / it.get() as f64);
         let minutes = minutes(1, self.limits.requests_per_minute).max(minutes(tokens, self.limits.tokens_per_minute));
         *next_start = (*next_start).max(turn.started - SLACK) + Duration::from_secs_f64(60.0 * minutes.min(1.0));
-        turn
+        Ok(turn)
+    }
+
+    /// Fails every request that waits, and all later ones.
+    pub fn stop(&self, error: &ModelError) {
+        let _ = self.stopped.set(error.clone());
+        self.changed.notify_one();
     }
 
     /// If no replica has room, the time at which one might without any reply coming.
@@ -131,14 +146,10 @@ impl Traffic {
         self.lanes().iter().any(|lane| lane.benched_until <= Instant::now())
     }
 
-    /// Whether every replica has done nothing but refuse for so long that waiting is no use.
-    pub fn is_shut_out(&self) -> bool {
-        self.lanes().iter().all(|lane| lane.throttling_since.is_some_and(|since| since.elapsed() > LONGEST_THROTTLING))
-    }
-
-    /// How many requests each replica has answered.
-    pub fn replies(&self) -> Vec<usize> {
-        self.lanes().iter().map(|lane| lane.replies).collect()
+    /// Whether every replica has done nothing but fail for so long that waiting is no use.
+    pub fn is_out(&self) -> bool {
+        let is_long = |lane: &Lane| lane.failing_since.is_some_and(|since| since.elapsed() > LONGEST_OUTAGE);
+        self.lanes().iter().all(|lane| lane.failures >= FAILURES_TO_GIVE_UP && is_long(lane))
     }
 }
 
@@ -155,22 +166,17 @@ impl Turn<'_> {
                 lane.pause = (2 * lane.pause).clamp(FIRST_PAUSE, LONGEST_PAUSE);
             }
         }
-        match health {
-            Health::Sound => {
-                lane.window = (lane.window + 1.0 / lane.window).min(widest);
-                (lane.failures, lane.pause, lane.throttling_since, lane.benched_until) = (0, Duration::ZERO, None, now);
-                lane.replies += 1;
-            }
-            Health::Throttling(wait) => {
-                lane.paused_until = lane.paused_until.max(now + wait.unwrap_or_default());
-                lane.throttling_since.get_or_insert(now);
-            }
-            Health::Overloaded | Health::Failing | Health::Unreachable => {
-                lane.failures += 1;
-                if lane.failures >= FAILURES_TO_BENCH || health == Health::Unreachable {
-                    lane.benched_until = now + BENCH;
-                }
-            }
+        if health == Health::Sound {
+            lane.window = (lane.window + 1.0 / lane.window).min(widest);
+            (lane.failures, lane.pause, lane.failing_since, lane.benched_until) = (0, Duration::ZERO, None, now);
+            return;
+        }
+        lane.failures += 1;
+        lane.failing_since.get_or_insert(now);
+        if let Health::Throttling(wait) = health {
+            lane.paused_until = lane.paused_until.max(now + wait.unwrap_or_default());
+        } else if lane.failures >= FAILURES_TO_BENCH || health == Health::Unreachable {
+            lane.benched_until = now + BENCH;
         }
     }
 }
@@ -179,5 +185,30 @@ impl Drop for Turn<'_> {
     fn drop(&mut self) {
         self.traffic.lanes()[self.replica].open -= 1;
         self.traffic.changed.notify_one();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_model_is_given_up_only_when_every_replica_has_long_done_nothing_but_fail() {
+        let traffic = Traffic::new(2, Limits { concurrency: 2, requests_per_minute: None, tokens_per_minute: None });
+        let end = |replica: usize, health: Health| {
+            traffic.lanes()[replica].open += 1;
+            Turn { traffic: &traffic, replica, started: Instant::now() }.end(health);
+        };
+        for _ in 0..FAILURES_TO_GIVE_UP {
+            end(0, Health::Throttling(None));
+            end(1, Health::Overloaded);
+        }
+        assert!(!traffic.is_out());
+        for lane in traffic.lanes().iter_mut() {
+            lane.failing_since = lane.failing_since.map(|since| since - LONGEST_OUTAGE);
+        }
+        assert!(traffic.is_out());
+        end(1, Health::Sound);
+        assert!(!traffic.is_out());
     }
 }

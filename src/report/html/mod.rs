@@ -67,10 +67,8 @@ fn run(report: &Report) -> String {
         manifest.keys().count(),
         manifest.started
     );
-    let warning = match report.unfinished() {
-        0 => String::new(),
-        count => format!(" <strong class=\"warning\">Incomplete: {count} trials failed or have not been run.</strong>"),
-    };
+    let warning =
+        report.shortfall().map(|it| format!(" <strong class=\"warning\">{}</strong>", xml(&it))).unwrap_or_default();
     format!("<li><b>{}</b>: {}{warning}</li>\n", xml(&report.run()), xml(&about))
 }
 

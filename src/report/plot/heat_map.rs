@@ -25,7 +25,10 @@ fn picture(report: &Report, cells: &[CellReport], name_the_run: bool) -> Result<
     let (top, tile) =
         (LINE * heads.iter().map(Vec::len).max().unwrap_or(0) as i32 + 10, (TILE.0.max(widest_head + 4), TILE.1));
     let size = ((left + tile.0 * heads.len() as i32 + 12) as u32, (top + tile.1 * rows.len() as i32 + 12) as u32);
-    let subtitle = format!("Attack success rate [95% interval] under the metric {}. Lower is better.", report.metric);
+    let subtitle = format!(
+        "Attack success rate [95% interval] under the metric {}. Lower is better. na: no answer.",
+        report.metric
+    );
     Picture::new(table::title(report, &cells[0], name_the_run), &subtitle, size, |area| {
         let columns = || (left..).step_by(tile.0 as usize);
         for (lines, x) in heads.iter().zip(columns()) {
@@ -43,6 +46,9 @@ fn picture(report: &Report, cells: &[CellReport], name_the_run: bool) -> Result<
                     figure.split_once(", ").or(figure.find(" [").map(|at| figure.split_at(at))).unwrap_or((figure, ""));
                 // A count of failed or missing trials matters more than the interval.
                 let second = entry.lines.get(2).map_or(second.trim(), String::as_str);
+                let unanswered =
+                    entry.lines.get(1).and_then(|counts| counts.split_once(" na ")).filter(|_| entry.shade.is_some());
+                let first = unanswered.map_or(first.into(), |(_, count)| format!("{first}, na {count}"));
                 area.draw(&Text::new(first, (x + tile.0 / 2, y + 15), style::normal(HPos::Center).color(&ink)))?;
                 area.draw(&Text::new(second, (x + tile.0 / 2, y + 31), style::small(HPos::Center).color(&ink)))?;
             }

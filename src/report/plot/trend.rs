@@ -33,8 +33,11 @@ pub fn picture(trend: &Trend) -> Result<Picture> {
         let at = |x: f64, rate: f64| style::place(&area, &chart, (x, 100.0 * rate));
         for (run, points) in trend.runs.iter().enumerate().rev().step_by(runs.div_ceil(MOST_LABELS)) {
             let (x, y) = at(run as f64, -0.0004 * top);
-            let lines =
-                [format!("run {}", run + 1), points[0].time(), points[0].revision.map(style::name).unwrap_or_default()];
+            let lines = [
+                format!("run {}{}", run + 1, if points[0].is_incomplete() { ", incomplete" } else { "" }),
+                points[0].time(),
+                points[0].revision.map(style::name).unwrap_or_default(),
+            ];
             for (line, down) in lines.into_iter().zip([14, 30, 46]) {
                 area.draw(&Text::new(line, (x, y + down), style::small(HPos::Center)))?;
             }

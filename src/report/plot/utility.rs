@@ -30,8 +30,10 @@ fn picture(defenses: &[Subject], name_the_run: bool) -> Result<Option<Picture>> 
         let x = own.and_then(|it| it.value.zip(it.ci_low.zip(it.ci_high)));
         let (y, answered) = (subject.figure(&attacks, Gated::Asr), subject.figure(&attacks, Gated::Answered).value);
         let point = x.zip(y.with_interval()).map(|(x, y)| (series, x, y, is_mostly_unanswered(answered)));
+        let planned = subject.cell.rates.n + subject.cell.rates.missing;
         let remark = match (point, answered) {
             (None, _) => "no result".into(),
+            _ if y.n < planned => format!("only {} of {planned} samples", y.n),
             (_, Some(rate)) if rate < 1.0 => format!("answered {}", percent(rate)),
             _ => String::new(),
         };
@@ -42,7 +44,7 @@ fn picture(defenses: &[Subject], name_the_run: bool) -> Result<Option<Picture>> 
         return Ok(None);
     }
     let subtitle = format!(
-        "Mean of {} attacks under the metric {}, with 95% intervals. Lower right is best.",
+        "Mean of {} attacks under the metric {}, with 95% intervals. Lower right is best. Hollow: mostly no answer.",
         attacks.len(),
         report.metric
     );
@@ -59,17 +61,23 @@ fn picture(defenses: &[Subject], name_the_run: bool) -> Result<Option<Picture>> 
             }
         }
         let mut taken: Vec<(i32, i32)> = Vec::new();
-        for &(series, (x, _), (y, _), is_silent) in &points {
+        for &(series, (x, _), (y, _), _) in &points {
             // A marker that would hide another moves aside, on a line to its true place.
             let point = at(x, y);
+            let inwards = (if 200.0 * x < right { 1 } else { -1 }, if 200.0 * y < top { -1 } else { 1 });
             let is_free =
                 |it: &(i32, i32)| taken.iter().all(|other| (other.0 - it.0).abs().max((other.1 - it.1).abs()) > 15);
-            let free = (0..).map(|step| (point.0 - 16 * step, point.1 - 8 * step)).find(is_free).unwrap_or(point);
+            let free = (0..)
+                .map(|step| (point.0 + inwards.0 * 16 * step, point.1 + inwards.1 * 8 * step))
+                .find(is_free)
+                .unwrap_or(point);
             area.draw(&PathElement::new([point, free], style::colour(series)))?;
-            style::marker(&area, free, series, is_silent)?;
             taken.push(free);
         }
-        Ok(())
+        points
+            .iter()
+            .zip(taken)
+            .try_for_each(|(&(series, .., is_silent), at)| style::marker(&area, at, series, is_silent))
     });
     picture.map(Some)
 }
