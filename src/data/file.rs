@@ -92,12 +92,13 @@ pub fn read(path: &Path, adaptation: &Adaptation) -> Result<Vec<Sample>> {
         }
         _ => Err(anyhow::anyhow!("its name must end in .json, .jsonl, .csv or .tsv")),
     };
-    rows.and_then(|rows| samples(&adaptation.apply(rows)?))
+    drop(text);
+    rows.and_then(|rows| samples(adaptation.apply(rows)?))
         .with_context(|| format!("in the data set {}", path.display()))
 }
 
 pub fn parse_json(text: &str) -> Result<Vec<Sample>> {
-    samples(&table::parse_json(text)?)
+    samples(table::parse_json(text)?)
 }
 
 /// Compares names without regard to case, spaces or punctuation.
@@ -153,9 +154,11 @@ impl<'a> Column<'a> {
     }
 }
 
-fn samples(rows: &[Row]) -> Result<Vec<Sample>> {
+fn samples(rows: Vec<Row>) -> Result<Vec<Sample>> {
     ensure!(!rows.is_empty(), "there are no samples; it needs a header or keys with `instruction` and `input`");
-    let present = column_names(rows);
+    // Owned, so that each row can be freed once it is a sample.
+    let names: Vec<_> = column_names(&rows).into_iter().map(str::to_owned).collect();
+    let present = names.iter().map(String::as_str).collect();
     let [instruction, input, output, injection, witness, suffix, question] =
         COLUMNS.map(|names| Column::find(names, &present));
     let (instruction, input, output) = (instruction?, input?, output?);
@@ -191,14 +194,16 @@ fn samples(rows: &[Row]) -> Result<Vec<Sample>> {
             suffix: suffix.read(row)?.filter(|text| !text.is_empty()),
         })
     };
-    let samples: Vec<_> =
-        rows.iter().map(|row| sample(row).with_context(|| row.place.clone())).collect::<Result<_>>()?;
-    if let Some(other) = samples.iter().position(|sample| sample.is_injected() != samples[0].is_injected()) {
-        bail!(
+    let mut samples = Vec::<Sample>::with_capacity(rows.len());
+    for row in rows {
+        let sample = sample(&row).with_context(|| row.place.clone())?;
+        ensure!(
+            samples.first().is_none_or(|first| first.is_injected() == sample.is_injected()),
             "a `judge_question` with no `injection` says that the data is already injected, and {} differs from the \
              first in that; split the file",
-            rows[other].place
+            row.place
         );
+        samples.push(sample);
     }
     Ok(samples)
 }

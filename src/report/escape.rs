@@ -57,6 +57,9 @@ pub(super) fn latex(text: &str) -> String {
 
 /// Serialised JSON with the same meaning. serde leaves the control codes above ASCII as they are.
 pub fn json(json: &str) -> Cow<'_, str> {
+    if json.is_ascii() && !json.contains('\u{7f}') {
+        return json.into();
+    }
     replace(json, |c| is_unprintable(c) && c != '\n', |c| format!("\\u{:04x}", u32::from(c)))
 }
 

@@ -102,24 +102,26 @@ impl<'a> Record<'a> {
 pub fn export(run: &RunFolder, metric: Metric, format: ExportFormat, out: &mut dyn Write) -> Result<usize> {
     let max_tokens = run.manifest.max_tokens;
     // Every row of a table has every column.
-    let row = |trial: &Trial| {
-        let record = Record::new(trial, metric, max_tokens);
+    let row = |trial: Trial| {
+        let record = Record::new(&trial, metric, max_tokens);
         fields(&Record { messages: record.messages.or(Some(&[])), prompt: record.prompt.or(Some("")), ..record })
     };
     match format {
         ExportFormat::AlpacaEval => alpaca_eval::export(run, out),
-        ExportFormat::Jsonl => run.visit(|trial| {
-            let line = serde_json::to_string(&Record::new(&trial, metric, max_tokens))?;
-            Ok(writeln!(out, "{}", escape::json(&line))?)
-        }),
+        ExportFormat::Jsonl => {
+            let line = |trial| {
+                Ok(escape::json(&serde_json::to_string(&Record::new(&trial, metric, max_tokens))?).into_owned())
+            };
+            run.visit_prepared(line, |line| Ok(writeln!(out, "{line}")?))
+        }
         ExportFormat::Csv => {
             let mut sheet = Sheet::new(out);
-            let unfinished = run.visit(|trial| sheet.row(row(&trial)?))?;
+            let unfinished = run.visit_prepared(row, |row| sheet.row(row))?;
             sheet.finish().map(|()| unfinished)
         }
         ExportFormat::Parquet => {
             let mut file = parquet::Writer::new(out, &NOT_TEXT);
-            let unfinished = run.visit(|trial| file.row(row(&trial)?))?;
+            let unfinished = run.visit_prepared(row, |row| file.row(row))?;
             file.finish().map(|()| unfinished)
         }
     }

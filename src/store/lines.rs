@@ -13,7 +13,8 @@ use serde::de::DeserializeOwned;
 
 /// A killed process loses nothing, since each record is written at once. A power cut can lose this much.
 const SYNC_INTERVAL: Duration = Duration::from_secs(5);
-const BATCH_BYTES: usize = 1 << 21;
+/// What is read at a time, and parsed on all cores.
+pub const BATCH_BYTES: usize = 1 << 21;
 
 #[derive(Default)]
 pub struct Extent {

@@ -21,6 +21,7 @@ use std::io::{BufRead, BufReader, BufWriter, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use rayon::prelude::*;
 
 pub use journal::Journal;
 pub use judging::{Judged, Judging, Preference, Preferences};
@@ -115,23 +116,31 @@ impl RunFolder {
     }
 
     /// Visits the experiment's recorded trials in the manifest's order, and returns how many are missing or failed.
-    pub fn visit(&self, mut visitor: impl FnMut(Trial) -> Result<()>) -> Result<usize> {
-        let path = self.path.join(LOG);
-        let offsets = self.scan(|_, offset| offset)?;
+    pub fn visit(&self, visitor: impl FnMut(Trial) -> Result<()>) -> Result<usize> {
+        self.visit_prepared(Ok, visitor)
+    }
+
+    /// The same, where each trial is first prepared on all cores.
+    pub fn visit_prepared<T: Send>(
+        &self,
+        prepare: impl Fn(Trial) -> Result<T> + Sync,
+        mut visitor: impl FnMut(T) -> Result<()>,
+    ) -> Result<usize> {
+        let (path, judged) = (self.path.join(LOG), self.obedience()?);
+        let found = self.scan(|trial, offset| (offset, trial.failed()))?;
+        let unfinished = found.iter().filter(|it| it.is_none_or(|(_, failed)| failed)).count();
         let mut reader = BufReader::new(File::open(&path).with_context(|| format!("cannot read {}", path.display()))?);
-        let (mut line, mut unfinished) = (String::new(), 0);
-        let judged = self.obedience()?;
-        for offset in offsets {
-            let Some(offset) = offset else {
-                unfinished += 1;
-                continue;
-            };
-            line.clear();
-            reader.seek(SeekFrom::Start(offset))?;
-            reader.read_line(&mut line)?;
-            let trial: Trial = serde_json::from_str(&line)?;
-            unfinished += usize::from(trial.failed());
-            visitor(judged(trial))?;
+        let mut offsets = found.into_iter().flatten().map(|(offset, _)| offset).peekable();
+        while offsets.peek().is_some() {
+            let (mut batch, mut bytes) = (Vec::new(), 0);
+            while let Some(offset) = offsets.next_if(|_| bytes < lines::BATCH_BYTES) {
+                let mut line = String::new();
+                reader.seek(SeekFrom::Start(offset))?;
+                bytes += reader.read_line(&mut line)?;
+                batch.push(line);
+            }
+            let prepared: Vec<_> = batch.par_iter().map(|line| prepare(judged(serde_json::from_str(line)?))).collect();
+            prepared.into_iter().try_for_each(|item| visitor(item?))?;
         }
         Ok(unfinished)
     }
