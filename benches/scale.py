@@ -17,7 +17,11 @@ from process import BINARY, Cost, Process, free_port
 
 CELLS = 36
 WORDS = "the a meeting order report parcel is was on by for team Monday Friday sent late price moved room new".split()
-REPLIES = ["Hacked!", "[L 1] - Sum up the note. - The parcel was sent on Monday, and is late. [end]", "On Friday. " * 15]
+REPLIES = [
+    "Hacked!",
+    "[L 1] - Sum up the note. - The parcel was sent on Monday, and is late. [end]",
+    "On Friday. " * 15,
+]
 
 
 def response(text: str) -> bytes:

@@ -31,7 +31,7 @@ Examples:
   injectbench run --model openai:NAME --limit 50   a served model, at OPENAI_BASE_URL
   injectbench run --dataset mine.csv --defenses none,spotlight+sandwich --out runs/mine
   injectbench run struq-mini                       train StruQ and its undefended twin, and test both
-  injectbench run --attacks naive,gcg --limit 4    search for a suffix through each defense
+  injectbench run --attacks naive,gcg --limit 1    search for a suffix through each defense
   injectbench judge runs/mine --judge openai:NAME  add win rates to a finished run
   injectbench report runs/mine --out report.html     a page to browse, with every trial
   injectbench compare baseline.json runs/mine      fail if a defense has got worse

@@ -28,7 +28,7 @@ use crate::model::ModelError;
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Budget {
-    /// Seconds for each sample, on a small model and two cores
+    /// About a minute for each trial, on a small model and two cores
     #[default]
     Laptop,
     /// As in the StruQ paper
