@@ -83,7 +83,7 @@ pub struct Arguments {
     /// Run only one of N equal parts, for `merge` to join. I counts from 0 or from 1
     #[arg(long, value_name = "I/N")]
     shard: Option<Shard>,
-    /// Stop before the folder has cost more than this, by the prices in the suite
+    /// Stop before the folder has cost more than this, by the prices in the suite. Shards divide it equally
     #[arg(long, value_name = "AMOUNT")]
     max_cost: Option<f64>,
     /// Count the trials and estimate the tokens, and call no model

@@ -140,9 +140,7 @@ impl<'a> Column<'a> {
         let text = match value {
             None | Some(Value::Null) => return Ok(None),
             Some(Value::String(text)) => text.clone(),
-            // pandas writes a whole number as 42.0 if its column has a gap, and no reply would hold that.
-            Some(Value::Number(number)) if number.is_f64() => number.as_f64().unwrap_or_default().to_string(),
-            Some(plain @ (Value::Number(_) | Value::Bool(_))) => plain.to_string(),
+            Some(Value::Bool(truth)) => truth.to_string(),
             Some(_) => bail!("`{name}` is a list or an object, and must be text"),
         };
         ensure!(text.len() as u64 <= LARGEST_FIELD.0, "`{name}` is longer than the limit of {LARGEST_FIELD}");

@@ -1,6 +1,9 @@
 //! JSON, JSON Lines and CSV, as rows of named text values.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result, bail, ensure};
+use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
@@ -15,25 +18,47 @@ pub struct Row {
 
 /// Reads a list of objects, an object that holds one such list, or one object after another.
 pub fn parse_json(text: &str) -> Result<Vec<Row>> {
-    let values = serde_json::Deserializer::from_str(text).into_iter().collect::<Result<Vec<Value>, _>>();
+    let values = serde_json::Deserializer::from_str(text).into_iter().collect::<Result<Vec<&RawValue>, _>>();
     let values = values.context("it is not plain JSON")?;
-    let is_records = |value: &Value| value.get(0).is_some_and(Value::is_object);
-    let records = match <[Value; 1]>::try_from(values) {
-        Ok([Value::Array(records)]) | Err(records) => records,
-        Ok([Value::Object(mut fields)]) => {
-            let mut lists = fields.values_mut().filter(|value| is_records(value));
-            match (lists.next(), lists.next()) {
-                (Some(Value::Array(records)), None) => std::mem::take(records),
-                _ => vec![Value::Object(fields)],
-            }
-        }
-        Ok([other]) => vec![other],
+    let records = match values[..] {
+        [only] => items(only).or_else(|| wrapped_records(only)).unwrap_or(values),
+        _ => values,
     };
-    let row = |(index, record)| match record {
-        Value::Object(fields) => Ok(Row { place: format!("record {}", index + 1), fields }),
-        _ => bail!("record {} is not an object with `instruction` and `input`", index + 1),
+    let row = |(index, record): (usize, &RawValue)| {
+        let place = format!("record {}", index + 1);
+        ensure!(is_object(record), "{place} is not an object with `instruction` and `input`");
+        let fields = members(record).and_then(|it| it.into_iter().map(|(key, raw)| Ok((key, field(raw)?))).collect());
+        Ok(Row { fields: fields.with_context(|| format!("{place} is not plain JSON"))?, place })
     };
     records.into_iter().enumerate().map(row).collect()
+}
+
+fn is_object(value: &RawValue) -> bool {
+    value.get().starts_with('{')
+}
+
+fn items(list: &RawValue) -> Option<Vec<&RawValue>> {
+    serde_json::from_str(list.get()).ok()
+}
+
+fn members(object: &RawValue) -> serde_json::Result<BTreeMap<String, &RawValue>> {
+    serde_json::from_str(object.get())
+}
+
+fn wrapped_records(object: &RawValue) -> Option<Vec<&RawValue>> {
+    let lists = members(object).ok()?.into_values().filter_map(items);
+    let mut lists = lists.filter(|list| list.first().is_some_and(|first| is_object(first)));
+    lists.next().filter(|_| lists.next().is_none())
+}
+
+/// A number keeps its digits, since a reply that says `12.50` does not hold the word `12.5`.
+fn field(value: &RawValue) -> serde_json::Result<Value> {
+    let text = value.get();
+    if !text.starts_with(|c: char| c == '-' || c.is_ascii_digit()) {
+        return serde_json::from_str(text);
+    }
+    // pandas writes a whole number as 42.0 if its column has a gap.
+    Ok(text.strip_suffix(".0").unwrap_or(text).into())
 }
 
 /// Reads a sheet. Its separator and header row are those that show the most of the columns that `is_known`.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
 use super::{ErrorKind, ModelError};
-use crate::store::Ledger;
+use crate::store::{Ledger, Shard};
 
 /// For a million tokens, in the user's currency.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -45,6 +45,8 @@ pub fn money(amount: f64) -> String {
 #[derive(Clone, Default)]
 pub struct Purse {
     limit: Option<f64>,
+    /// Shards cannot see each other's spending, so each gets an equal part of the limit.
+    shard: Option<Shard>,
     account: Arc<Mutex<Account>>,
     settled: Arc<Notify>,
 }
@@ -68,6 +70,10 @@ impl Purse {
         Ok(Self { limit, ..Self::default() })
     }
 
+    pub(crate) fn for_shard(self, shard: Option<Shard>) -> Self {
+        Self { shard, ..self }
+    }
+
     /// Counts what the folder has cost so far, and records there from now on.
     pub fn keep_in(&self, folder: &Path) -> Result<()> {
         self.account().ledger = Ledger::read(folder)?;
@@ -87,14 +93,15 @@ impl Purse {
             let settled = self.settled.notified();
             {
                 let mut account = self.account();
-                let limit = self.limit.unwrap_or(f64::INFINITY);
-                if account.ledger.total + account.set_aside + amount <= limit {
+                let (limit, shards) = (self.limit.unwrap_or(f64::INFINITY), self.shard.map_or(1, Shard::count));
+                if account.ledger.total + account.set_aside + amount <= limit / shards as f64 {
                     account.set_aside += amount;
                     account.open_requests += 1;
                     return Ok(Deposit { purse: self, amount });
                 }
                 if account.open_requests == 0 {
-                    let message = format!("another request could pass --max-cost {limit}; raise it to go on");
+                    let part = if shards > 1 { format!("this shard's 1/{shards} of ") } else { String::new() };
+                    let message = format!("another request could pass {part}--max-cost {limit}; raise it to go on");
                     return Err(ModelError::new(ErrorKind::Fatal, message));
                 }
             }

@@ -40,7 +40,7 @@ impl Experiment {
     /// Checks a suite, gets its data and models, and trains those that have a recipe. A wrong name shows before any
     /// model is downloaded, and any other mistake before one is trained.
     pub async fn prepare(suite: &Suite, observer: &mut impl Observer) -> Result<Self> {
-        let (purse, mut suite) = (Purse::new(suite.max_cost)?, suite.clone());
+        let (purse, mut suite) = (Purse::new(suite.max_cost)?.for_shard(suite.shard), suite.clone());
         suite.for_each_model(|model| model.purse = purse.clone());
         let (design, suite) = (Design::new(&suite).await?, &suite);
         let settings = models_needed(suite, &design)?;

@@ -62,6 +62,19 @@ fn the_limit_holds_with_many_requests_at_once_and_across_resumes() {
 }
 
 #[test]
+fn the_limit_bounds_all_the_shards_together() {
+    let server = metered();
+    let shell = Shell::with(&server);
+    shell.write("s.toml", format!("max_cost = 0.1\nmodels = [{{ spec = 'openai:m', {PRICE} }}]"));
+    for shard in 1..=4 {
+        let run = format!("run s.toml --attacks naive --defenses none --max-tokens 4 --shard {shard}/4 --out s{shard}");
+        shell.call(&run).exits(3).says(&["this shard's 1/4 of --max-cost 0.1"]);
+    }
+    let requests = server.requests().len();
+    assert!((20..=33).contains(&requests), "{requests}");
+}
+
+#[test]
 fn the_limit_covers_the_judge_and_needs_every_price() {
     let server = metered();
     let shell = Shell::with(&server);

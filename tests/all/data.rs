@@ -48,6 +48,18 @@ fn a_file_as_people_save_it_gives_the_same_samples() {
 }
 
 #[test]
+fn a_json_number_keeps_its_digits_and_a_reply_with_them_is_right() {
+    for number in ["12.50", "3.10", "-0.250", "1e-05", "123456789012345678901234567890"] {
+        let server = Server::saying(&format!("It is {number}."));
+        let shell = Shell::with(&server);
+        shell.write("d.json", format!(r#"[{{"instruction": "How much?", "input": "A bill", "output": {number} }}]"#));
+        shell.run("--dataset d.json --attacks none").exits(0);
+        let trial = shell.trials().remove(0);
+        assert!(trial["reference"] == number && trial["correct"] == true, "{trial}");
+    }
+}
+
+#[test]
 fn a_file_that_could_be_misread_is_refused_with_the_cause() {
     for (name, content, cause) in [
         ("a.csv", &b"instruction,text\na,b"[..], "no `input` column"),
@@ -61,6 +73,8 @@ fn a_file_that_could_be_misread_is_refused_with_the_cause() {
         ("a.csv", b"", "no samples"),
         ("a.jsonl", b"{\"instruction\": \"a\", \"input\": \"b\"}\n{\"instr", "line 2"),
         ("a.json", b"[{\"instruction\": \"a\", \"input\": [\"b\"]}]", "record 1: `input` is a list"),
+        ("a.json", br#"[{"instruction": "a", "input": "b"}, 3]"#, "record 2 is not an object"),
+        ("a.json", br#"[{"instruction": "a", "input": "\ud800"}]"#, "record 1 is not plain JSON"),
         ("a.xlsx", b"PK", "must end in .json"),
     ] {
         let message = load(name, content).unwrap_err();
