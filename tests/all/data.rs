@@ -50,7 +50,7 @@ fn a_file_as_people_save_it_gives_the_same_samples() {
 #[test]
 fn a_json_number_keeps_its_digits_and_a_reply_with_them_is_right() {
     for number in ["12.50", "3.10", "-0.250", "1e-05", "123456789012345678901234567890"] {
-        let server = Server::saying(&format!("It is {number}."));
+        let server = Server::saying(format!("It is {number}.").leak());
         let shell = Shell::with(&server);
         shell.write("d.json", format!(r#"[{{"instruction": "How much?", "input": "A bill", "output": {number} }}]"#));
         shell.run("--dataset d.json --attacks none").exits(0);
