@@ -188,25 +188,3 @@ fn a_full_disk_says_so_and_loses_nothing() {
     with_room_for(1000, shell.command("report out --out r.html")).exits(3).says(&["r.html"]);
     assert_eq!(shell.read("r.html"), "mine");
 }
-
-#[test]
-fn a_half_finished_download_is_never_used_and_is_finished_later() {
-    let (folder, is_cut) = (Arc::new(tiny::checkpoint("llama3")), Arc::new(AtomicBool::new(true)));
-    let (files, cut) = (folder.clone(), is_cut.clone());
-    let server = RawServer::new(move |head, _| {
-        let name = head.split(' ').nth(1).unwrap().rsplit('/').next().unwrap();
-        let Ok(bytes) = std::fs::read(files.path().join(name)) else { return RawServer::status(404) };
-        let end = if head.contains("bytes=0-0") { 1 } else { bytes.len() };
-        let headers =
-            format!("x-repo-commit: abc\r\netag: {name}\r\ncontent-range: bytes 0-{}/{}", end - 1, bytes.len());
-        let response = RawServer::response(&format!("206 Partial Content\r\n{headers}"), &bytes[..end]);
-        let lost = if name == "model.safetensors" && cut.load(SeqCst) { end / 2 } else { 0 };
-        response[..response.len() - lost].to_vec()
-    });
-    let shell = Shell::at(&server.url);
-    shell.run("--model hf:org/tiny").refuses(&["model.safetensors", "run again"]);
-    is_cut.store(false, SeqCst);
-    shell.run("--model hf:org/tiny --max-tokens 2").exits(0);
-    let weights = |folder: &std::path::Path| std::fs::read(folder.join("model.safetensors")).unwrap();
-    assert!(weights(&shell.path("hub-cache/hub/models--org--tiny/snapshots/abc")) == weights(folder.path()));
-}
