@@ -21,18 +21,19 @@ pub async fn download(repository: &str, revision: &str) -> Result<PathBuf> {
 async fn fetch_files(repository: &str, revision: &str) -> Result<PathBuf> {
     let cache = env::var_os("HF_HUB_CACHE").map_or_else(Cache::from_env, |folder| Cache::new(folder.into()));
     let repo = Repo::with_revision(repository.to_owned(), RepoType::Model, revision.to_owned());
-    let at = |commit: String| Snapshot { repository, root: cache.path().join(repo.folder_name()), commit };
-    let pinned = Some(at(revision.to_owned()).folder().join(CONFIG)).filter(|path| path.exists());
+    let root = cache.path().join(repo.folder_name());
+    let mut snapshot = Snapshot { repository, root, commit: revision.to_owned(), remote: None };
+    let pinned = Some(snapshot.folder().join(CONFIG)).filter(|path| path.exists());
     let cached = pinned.or_else(|| cache.repo(repo.clone()).get(CONFIG));
     // Every file comes from one commit, even if the branch moves meanwhile.
-    let snapshot = at(match cached.as_ref().and_then(|config| config.parent()?.file_name()) {
+    snapshot.commit = match cached.as_ref().and_then(|config| config.parent()?.file_name()) {
         Some(commit) => commit.to_string_lossy().into_owned(),
-        None => Remote::new(repository)?.commit(revision, CONFIG).await?,
-    });
+        None => snapshot.remote()?.commit(revision, CONFIG).await?,
+    };
     let folder = snapshot.folder();
     ensure!(snapshot.has(CONFIG).await?, "it has no {CONFIG}");
     if cached.is_none() && snapshot.commit != revision {
-        cache.repo(repo.clone()).create_ref(&snapshot.commit)?;
+        cache.repo(repo).create_ref(&snapshot.commit)?;
     }
     // Refuse an unsupported model before gigabytes are fetched.
     Config::parse(&read_json(&folder.join(CONFIG))?)?;
@@ -50,6 +51,8 @@ struct Snapshot<'a> {
     repository: &'a str,
     root: PathBuf,
     commit: String,
+    /// Made on first use, since a cached model needs none.
+    remote: Option<Remote>,
 }
 
 impl Snapshot<'_> {
@@ -57,13 +60,20 @@ impl Snapshot<'_> {
         self.root.join("snapshots").join(&self.commit)
     }
 
+    fn remote(&mut self) -> Result<&Remote> {
+        Ok(match &mut self.remote {
+            Some(remote) => remote,
+            unmade => unmade.insert(Remote::new(self.repository)?),
+        })
+    }
+
     /// Whether the commit has this file, which is downloaded if need be.
-    async fn has(&self, name: &str) -> Result<bool> {
+    async fn has(&mut self, name: &str) -> Result<bool> {
         self.fetch(name).await.with_context(|| format!("cannot download {name}"))?;
         Ok(self.folder().join(name).exists())
     }
 
-    async fn fetch(&self, name: &str) -> Result<()> {
+    async fn fetch(&mut self, name: &str) -> Result<()> {
         let (file, absent) = (self.folder().join(name), self.root.join(".no_exist").join(&self.commit).join(name));
         let is_settled = || file.exists() || absent.exists();
         if is_settled() {
@@ -73,8 +83,9 @@ impl Snapshot<'_> {
         if is_settled() {
             return Ok(());
         }
-        let partial = self.root.join("blobs").join(format!("{}-{}.incomplete", self.commit, name.replace('/', "--")));
-        let exists = Remote::new(self.repository)?.finish(&self.commit, name, &partial).await?;
+        let commit = self.commit.clone();
+        let partial = self.root.join("blobs").join(format!("{commit}-{}.incomplete", name.replace('/', "--")));
+        let exists = self.remote()?.finish(&commit, name, &partial).await?;
         fs::create_dir_all(if exists { &file } else { &absent }.parent().unwrap_or(&self.root))?;
         Ok(if exists { fs::rename(partial, file) } else { fs::write(absent, "") }?)
     }
