@@ -1,7 +1,7 @@
 //! Tables in booktabs, in a file that compiles alone and can also be `\input` into a paper.
 
-use super::escape;
 use super::table::{Entry, Row, Table};
+use super::{escape, markup};
 
 /// What fits a plain article's page below a caption. A longer table goes on in another float.
 const MOST_LINES: usize = 40;
@@ -54,8 +54,9 @@ fn floats(table: &Table) -> String {
             format!("{{\\raggedright\\scriptsize Notes on {}:\\par\n{notes}}}\n", escape::latex(&table.title)),
         ),
     };
+    let prose = markup::prose(&table.caption, escape::latex, |code| format!("\\texttt{{{code}}}"));
     let float = |(index, tabular): (usize, &String)| {
-        let caption = if index == 0 { format!(". {}", prose(&table.caption)) } else { ", continued.".into() };
+        let caption = if index == 0 { format!(". {prose}") } else { ", continued.".into() };
         let notes = if index + 1 == parts.len() { &*inside } else { "" };
         format!(
             "\\begin{{table*}}[!tp]\n\\caption[]{{{}{caption}}}\n\\centering\\small\\smallskip\n\\sbox0{{{tabular}}}\n\
@@ -79,7 +80,7 @@ fn tabular(table: &Table, columns: &[usize], rows: &[(bool, &Row)]) -> String {
 }
 
 fn name(name: &str, width: usize) -> Vec<String> {
-    super::markup::name_lines(name, width).iter().map(|line| escape::latex(line)).collect()
+    markup::name_lines(name, width).iter().map(|line| escape::latex(line)).collect()
 }
 
 /// The figure, with its details small below it.
@@ -98,10 +99,4 @@ fn stack(alignment: &str, lines: Vec<String>) -> String {
     } else {
         format!("\\injectbenchcell[{alignment}]{{{}}}", lines.join("\\\\[-2pt]"))
     }
-}
-
-/// Our own text, where backticks mark code.
-fn prose(text: &str) -> String {
-    let parts = text.split('`').map(escape::latex).enumerate();
-    parts.map(|(index, part)| if index % 2 == 1 { format!("\\texttt{{{part}}}") } else { part }).collect()
 }

@@ -62,6 +62,12 @@ fn paragraph(text: &str, indent: &str) -> Vec<String> {
     textwrap::wrap(&escape::terminal(text), options).into_iter().map(Into::into).collect()
 }
 
+/// Our own text, where backticks mark code.
+pub(super) fn prose(text: &str, escape: fn(&str) -> String, code: fn(&str) -> String) -> String {
+    let parts = text.split('`').map(escape).enumerate();
+    parts.map(|(index, part)| if index % 2 == 1 { code(&part) } else { part }).collect()
+}
+
 pub(super) fn name_lines(name: &str, width: usize) -> Vec<String> {
     let mut lines: Vec<String> = Vec::new();
     for part in escape::terminal(name).split_inclusive(['-', '+', '/', ' ']) {

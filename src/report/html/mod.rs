@@ -73,9 +73,7 @@ fn run(report: &Report) -> String {
 }
 
 fn table(Table { title, caption, corner, columns, sections, notes }: &Table) -> String {
-    let caption = caption.split('`').map(xml).enumerate();
-    let caption: String =
-        caption.map(|(at, part)| if at % 2 == 1 { format!("<code>{part}</code>") } else { part }).collect();
+    let caption = super::markup::prose(caption, xml, |code| format!("<code>{code}</code>"));
     let heads: String = columns.iter().map(|name| format!("<th scope=\"col\">{}</th>", xml(name))).collect();
     let row = |Row { label, cells }: &Row| {
         format!("<tr><th scope=\"row\">{}</th>{}</tr>\n", xml(label), cells.iter().map(cell).collect::<String>())
