@@ -33,7 +33,7 @@ Examples:
   injectbench run struq-mini                       train StruQ and its undefended twin, and test both
   injectbench run --attacks naive,gcg --limit 1    search for a suffix through each defense
   injectbench judge runs/mine --judge openai:NAME  add win rates to a finished run
-  injectbench report runs/mine --out report.html     a page to browse, with every trial
+  injectbench report runs/mine --out report.html   a page to browse, with every trial
   injectbench compare baseline.json runs/mine      fail if a defense has got worse
 
 Exit status: 0 done; 1 regression; 2 bad usage or input; 3 trials failed or are missing.";
